@@ -118,3 +118,66 @@ def test_any_signal_reaches_the_findings_the_json_and_the_report(tmp_path):
     assert all(
         text in page for text in ("<h3>&lt;gate&gt; load</h3>", "[2.0, null, 5.0]", "<h3>tokens_seen</h3>")
     )
+
+
+LONG = np.arange(1, 3001)
+
+
+def long_run(change, **series):
+    """Pre-training with `change` added to its loss. The gradient is calm unless `series` says otherwise."""
+    random = np.random.default_rng(0)
+    loss = 2.6 + 8 * (1 + LONG / 30) ** -0.8 + change + random.normal(0, 0.02, 3000)
+    return run_of(loss, **{"grad_norm": random.lognormal(0, 0.1, 3000), **series})
+
+
+@pytest.mark.parametrize(("damage", "verdict"), [(0, "healthy"), (3, "diverged")])
+def test_a_warm_restart_is_sound_unless_it_undoes_the_training(damage, verdict):
+    share = (1 + np.cos(np.pi * (LONG % 900) / 900)) / 2
+    diagnosis = diagnose(long_run(0.9 * share + damage * (LONG > 2700), lr=1e-3 * share))
+    assert diagnosis.verdict == verdict
+    assert ("usual at a warm restart" in " ".join(diagnosis.remarks())) == (verdict == "healthy")
+
+
+@pytest.mark.parametrize("rise", [0.3, 0.8])
+def test_a_step_up_under_a_calm_gradient_is_a_change_of_data(rise):
+    change = rise * (LONG > 2000)
+    diagnosis = diagnose(long_run(change))
+    assert (diagnosis.verdict, "new_level" in [x.kind for x in diagnosis.harmless]) == ("healthy", True)
+
+
+def test_a_step_up_with_any_sign_of_damage_is_not():
+    change, is_near = 0.8 * (LONG > 2000), abs(LONG - 2002) < 4
+    for run in (
+        long_run(change, grad_norm=np.where(is_near, 30, 1)),
+        long_run(change, lr=np.where(LONG >= 2000, 1e-2, 1e-3)),
+        long_run(change + 3 * is_near),
+        long_run(change + np.maximum(LONG - 2300, 0) / 300),
+    ):
+        assert diagnose(run).verdict == "diverged"
+    assert "the data changed" in diagnose(run_of(long_run(change).series["loss"].values)).advice[0].text
+
+
+@pytest.mark.parametrize(("creep", "verdict"), [(0.12, "healthy"), (1.5, "diverged")])
+def test_the_loss_may_creep_up_after_the_drop_of_a_second_epoch(creep, verdict):
+    loss = np.where(LONG > 1500, 0.6 * (1 + creep * (LONG - 1500) / 1500), 1.1)
+    assert diagnose(run_of(loss * np.random.default_rng(0).lognormal(0, 0.05, 3000))).verdict == verdict
+
+
+@pytest.mark.parametrize("name", ["lr", "grad_norm"])
+def test_a_logged_zero_is_no_stall_while_the_loss_falls(name):
+    assert diagnose(long_run(0, **{name: 0 * LONG})).verdict == "healthy"
+
+
+def test_a_learning_rate_that_the_log_rounds_to_zero_is_no_stall():
+    flat, lr = falling_loss(3300)[300:], 2e-4 * np.maximum(1 - LONG / 3000, 0) ** 2
+    assert diagnose(run_of(flat, lr=lr.round(4))).verdict == "healthy"
+    assert diagnose(run_of(flat, lr=lr * (LONG < 1500))).verdict == "stalled"
+
+
+@pytest.mark.parametrize(("level", "verdict"), [(10.83, "stalled"), (0.693, "stalled"), (1.2, "healthy")])
+def test_a_flat_loss_has_stalled_only_at_the_level_of_a_guess(level, verdict):
+    assert diagnose(run_of(level * np.random.default_rng(0).lognormal(0, 0.003, 600))).verdict == verdict
+
+
+def test_a_policy_loss_that_is_only_a_growing_kl_term_is_sound():
+    assert diagnose(run_of((0.002 * (1 - np.exp(-STEP / 200))).round(4))).verdict == "healthy"

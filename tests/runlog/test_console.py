@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from qkfuse.errors import InputError
 from qkfuse.runlog import Columns, read_run
 from qkfuse.runlog.readers import text
 
@@ -74,6 +75,25 @@ TOOLS = {
         "\rEpoch {epoch}: 100%|██| 100/100 [00:10<00:00, v_num=0, train_loss={loss:.3f}, val_loss=7.5]"
         "\rEpoch {epoch}:   0%|  | 0/100 [00:00<?, ?it/s, v_num=0, train_loss={loss:.3f}]",
     ),
+    "timm": (
+        "Train: {epoch} [{in_epoch:4}/100 (  5%)]  Loss: {loss:.3f} (3.11)  Time: 0.3s  LR: 3.000e-04",
+        "Test: [   0/48]  Time: 1.1 (1.1)  Loss: 7.500 (7.500)\nTest: [  48/48]  Loss: 7.500 (7.500)",
+    ),
+    "Composer": (
+        "[epoch={epoch}][batch={in_epoch}/100]:\n\t Train time/batch: {step}\n"
+        "\t Train loss/train/total: {loss:.4f}\n\t Train l2_norm/grad/global: 0.5000",
+        "[Eval batch=20/20] Eval on eval data:\n\t Eval metrics/eval/LanguageCrossEntropy: 7.5000",
+    ),
+    "OLMo": (
+        "2026-08-08 12:01:00 INFO [console_logger:68] [step={step}/2000,epoch=1,eta=5h11m]\n"
+        "    optim/total grad norm=0.5000\n    train/CE loss={loss:.3f}\n    train/Z loss=0.0012",
+        "2026-08-08 12:01:00 INFO [eval=lm,step=5/20]\n    c4_en-validation/CE loss=7.500",
+    ),
+    "a bar with no epoch": (
+        "\r  5%|▌   | {in_epoch}/100 [00:10<03:10,  2.01it/s, loss={loss:.3g}]",
+        "\rValidating: 100%|██| 250/250 [00:01<00:00, 9.1it/s]\nval loss 7.5",
+    ),
+    "a bar with no total": ("\r{step}it [00:10,  2.01it/s, loss={loss:.3g}]", "val loss 7.5"),
     "hand-written": (
         "Epoch [{epoch}/9], Step [{in_epoch}/100], Loss: tensor({loss:.4f}, device='cuda:0')",
         "Epoch [{epoch}/9] Test: accuracy 0.5, loss: 7.5",
@@ -138,6 +158,27 @@ def test_printed_dicts_with_no_step_are_counted_and_a_restart_is_seen_in_the_epo
     )
     assert run.series["loss"].steps.tolist() == [1, 2, 3, 4]
     assert run.series["loss"].values.tolist() == [9, 8, 5, 4]
+
+
+def test_bars_whose_loss_begins_again_are_trials_and_not_epochs(tmp_path):
+    bar = "".join(f"\r 5%|▌ | {n}/30 [00:10<03:10, loss={x:.3g}]" for n, x in enumerate(LOSSES, 1))
+    assert read(tmp_path, f"{bar}\n{bar}\n").name.endswith("stage 2")
+
+
+def test_a_number_keeps_its_thousands_and_millions(tmp_path):
+    norms = {"0.5": 0.5, "1.4K": 1400, "2M": 2e6}
+    lines = (f"iteration: {n} / 9 | grad_norm: {text} | lm_loss: 9.2\n" for n, text in enumerate(norms, 1))
+    assert read(tmp_path, "".join(lines)).series["grad_norm"].values.tolist() == list(norms.values())
+
+
+def test_a_metric_file_of_mlflow_is_known_by_its_name(tmp_path):
+    (folder := tmp_path / "metrics").mkdir()
+    for name in ("train_loss", "accuracy"):
+        (folder / name).write_text("".join(f"170000000{n}000 {5 - n}.5 {10 * n}\n" for n in range(1, 4)))
+    steps, values = read_run(folder / "train_loss").series["loss"]
+    assert (steps.tolist(), values.tolist()) == ([10, 20, 30], [4.5, 3.5, 2.5])
+    with pytest.raises(InputError, match="no training loss"):
+        read_run(folder / "accuracy")
 
 
 def test_options_name_the_columns(tmp_path):

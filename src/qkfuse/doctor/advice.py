@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from qkfuse.doctor.causes import Cause
 from qkfuse.doctor.findings import UNSTABLE
 from qkfuse.doctor.fixes import RUN_LINE, with_qk_norm
+from qkfuse.doctor.sound_rises import is_one_step_up
 from qkfuse.doctor.timeline import Timeline
 from qkfuse.fuses import RECIPES, Anneal, Fuses
 from qkfuse.rules.incidents import FIRST_UPDATES
@@ -96,6 +97,9 @@ def _try_qk_norm(timeline: Timeline, causes: Sequence[Cause]) -> Iterator[Advice
     first = unstable[0]
     if first.step <= FIRST_UPDATES or first.evidence.get("series") == "validation loss":
         return
+    if is_one_step_up(timeline, first):
+        text = "First check whether the data changed there. If it did, the run is sound: ignore the rest."
+        yield Advice(text, "the loss steps up at once, and does not overshoot.")
     if timeline.trained:
         text = (
             "If this model was already trained, as its first loss suggests, a new norm would damage it. "

@@ -24,8 +24,10 @@ from qkfuse.doctor.signals import (
     last_values,
     name_the_term,
 )
+from qkfuse.doctor.sound_rises import excuse
 from qkfuse.doctor.spikes import find_guard_actions, find_jumps
 from qkfuse.doctor.stalls import (
+    find_chance_level,
     find_lost_updates,
     find_missing_labels,
     find_not_learning,
@@ -43,7 +45,8 @@ from qkfuse.runlog.writer import strict_json
 Verdict = Literal["healthy", "spikes", "silent_divergence", "diverged", "stalled", "inconclusive"]
 
 _FEWEST_POINTS = 20
-_HARMLESS = ("hard_batch", "overflow", "empty_batches")
+_MOST_REMARKS = 5
+_HARMLESS = ("hard_batch", "overflow", "empty_batches", "warm_restart", "new_level")
 _NOTED_EVENTS = ("unmeasured", "optimizer_state_lost", "updates_lost")
 _VERDICTS: dict[str, Verdict] = {  # the first kind that a run has decides
     "divergence": "diverged",
@@ -62,7 +65,7 @@ _VERDICTS: dict[str, Verdict] = {  # the first kind that a run has decides
     "gradient_growth": "silent_divergence",
     "too_short": "inconclusive",
 }
-_GRAVEST_FIRST = [*_VERDICTS.values(), "healthy"]
+GRAVEST_FIRST = [*_VERDICTS.values(), "healthy"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,7 +73,7 @@ class Diagnosis:
     run: Run
     findings: list[Finding]
     harmless: list[Finding]
-    """What looks like a fault and is none: hard batches, and a loss scaler's back-off."""
+    """What looks like a fault and is none: hard batches, a loss scaler's back-off, a warm restart."""
     causes: list[Cause]
     """Likeliest first. A healthy run has none."""
     advice: list[Advice]
@@ -165,11 +168,11 @@ class Diagnosis:
                 len(hard), "brief jump looks like a hard batch", "brief jumps look like hard batches"
             )
             lines.append(f"{what}, not like instability.{' The largest:' * (len(hard) > 1)} {worst.message}")
-        return lines + [finding.message for finding in self.harmless if finding.kind != "hard_batch"]
+        others = [finding.message for finding in self.harmless if finding.kind != "hard_batch"]
+        return lines + others[:_MOST_REMARKS]
 
     def sections(self, width: int) -> list[tuple[str, str]]:
         """Each heading, and the wrapped text under it."""
-
         title = f"{printable(self.run.name)}: {self.verdict.replace('_', ' ')}"
         shown, left_out = listed_findings(self.findings)
         findings = [
@@ -221,13 +224,20 @@ def _examine_loss(run: Run, loss: Series) -> list[Finding]:
         jumps = [jump for jump in jumps if (jump.evidence["grad_norm_ratio"] or 0) > WILD_GRADIENT]
     else:
         rise, stall = find_lasting_rise(alive), None if death else find_not_learning(run, loss)
-        stall = stall or (None if death or rise else find_lost_updates(run, alive))
-    if rise:  # what follows is part of the divergence
-        jumps = [jump for jump in jumps if (jump.evidence["recovery"] or np.inf) <= rise.step]
+        if not (stall or death or rise):
+            stall = find_lost_updates(run, alive) or find_chance_level(run, alive)
+    jumps = [excuse(run, alive, jump) for jump in jumps]
+    rise = rise and excuse(run, alive, rise)
+    if rise and rise.kind in _HARMLESS:
+        jumps = [jump for jump in jumps if jump.kind != rise.kind]  # one remark is enough
+    elif rise:  # what follows is part of the divergence
+        jumps = [jump for jump in jumps if (jump.evidence.get("recovery") or np.inf) <= rise.step]
     found = [*filter(None, (rise, death, stall, unlabelled)), *find_non_finite(run, loss), *jumps]
     if all(finding.kind in _HARMLESS for finding in found):  # or these would only repeat it
-        rise = None if is_policy else find_bad_start(alive) or find_slow_rise(alive)
-        found += filter(None, (rise, find_gradient_growth(run)))
+        new_levels = [finding.step for finding in found if finding.kind in ("warm_restart", "new_level")]
+        latest = alive.where(alive.steps >= max(new_levels, default=0))
+        rise = None if is_policy else find_bad_start(alive) or find_slow_rise(latest)
+        found += filter(None, (rise and excuse(run, alive, rise), find_gradient_growth(run)))
     return [finding if finding.kind in _HARMLESS else name_the_term(run, finding) for finding in found]
 
 
@@ -243,7 +253,7 @@ def diagnose(log: "str | os.PathLike[str] | Run", **columns: str | None) -> Diag
 
 def worst_of(diagnoses: list[Diagnosis]) -> Diagnosis:
     """The first of those with the gravest verdict."""
-    return min(diagnoses, key=lambda diagnosis: _GRAVEST_FIRST.index(diagnosis.verdict))
+    return min(diagnoses, key=lambda diagnosis: GRAVEST_FIRST.index(diagnosis.verdict))
 
 
 def diagnose_stages(log: "str | os.PathLike[str] | Run", **columns: str | None) -> list[Diagnosis]:
@@ -273,5 +283,5 @@ def _judge(run: Run) -> Diagnosis:
     troubles = [
         finding for finding in findings if _VERDICTS.get(finding.kind, "inconclusive") != "inconclusive"
     ]
-    causes = find_causes(timeline, troubles, lambda finding: _GRAVEST_FIRST.index(_VERDICTS[finding.kind]))
+    causes = find_causes(timeline, troubles, lambda finding: GRAVEST_FIRST.index(_VERDICTS[finding.kind]))
     return Diagnosis(run, findings, harmless, causes, *advise(timeline, causes))

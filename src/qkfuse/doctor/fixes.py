@@ -55,9 +55,12 @@ _FIXES = {
     "auxiliary_loss": "Check that term's inputs, and bound it or lower its weight.",
     "not_learning": (
         "Check that the batches have counted labels, that the loss is not detached from the weights, that "
-        "the optimizer holds the weights that train, and that the learning rate is not 0."
+        "the optimizer holds the weights that train, and that the learning rate is not far too low."
     ),
-    "not_learning/learning rate": "Mend the schedule: build it for the run's real number of optimizer steps.",
+    "not_learning/learning rate": (
+        "Mend the schedule: build it for the run's real number of optimizer steps. First make sure that the "
+        "log does not just round the learning rate to 0."
+    ),
     "not_learning/unchanged_share": (
         "Keep the weights in float32, and compute in 16 bits under autocast. If they are in float32 already, "
         "raise the learning rate."

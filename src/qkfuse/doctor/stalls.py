@@ -1,5 +1,6 @@
 """Runs that go on and learn nothing: a loss that never moves, no gradient, a policy that has collapsed."""
 
+import math
 import re
 
 import numpy as np
@@ -19,12 +20,18 @@ _SOLVED = 0.9  # of the highest reward
 _NO_GRADIENT = 1e-3  # of its first size
 _LARGE_KL = 10.0  # nats
 _SIGN_CHANGES = 0.1  # the share of points at which a policy loss changes sign
+_ZERO, _KL_TERM = 1e-7, 0.01
+_CHANCE_OF_A_VOCABULARY = (6.5, 13.0)  # the logarithms of 700 and of 440,000
+_FEWEST_STEPS_TO_LEARN = 200
 
 
 def is_policy_run(run: Run, loss: Series) -> bool:
     """Whether the loss is a policy's, whose size says nothing about how well it does."""
     if "reward" in run.series or re.search(POLICY_LOSS, words(run.columns.get("loss", ""))):
         return True
+    sizes = np.abs(loss.values)
+    if sizes[0] < _ZERO <= sizes[np.argmax(sizes >= _ZERO)] < _KL_TERM:
+        return True  # GRPO's advantages cancel, which leaves a KL term that grows from 0
     signs = np.sign(loss.values[np.isfinite(loss.values) & (loss.values != 0)])
     return len(signs) > 5 and bool((signs[1:] != signs[:-1]).mean() > _SIGN_CHANGES)
 
@@ -41,11 +48,45 @@ def find_not_learning(run: Run, loss: Series) -> Finding | None:
         "loss": loss if first != 0 and np.isfinite(first) and (loss.values == first).all() else None,
     }
     for name, series in still.items():
-        if series and len(series.steps) >= _STALLED_POINTS:
+        # Some trainers log 0 for a norm that they do not compute, or round a small learning rate to 0.
+        if series and len(series.steps) >= _STALLED_POINTS and not _falls(loss, since=series.steps[0]):
             step = int(series.steps[0])
             message = f"The {name} is {series.values[0]:g} from step {step} to the end: nothing is learnt."
             return Finding("not_learning", step, message, {"series": name, "points": len(series.steps)})
     return None
+
+
+def _falls(loss: Series, since: int) -> bool:
+    """Whether the loss ends lower than it was, by more than its noise."""
+    values = loss.where(loss.steps >= since).finite().values
+    if (size := len(values) // 4) < 3:
+        return False
+    start, end = np.median(values[:size]), np.median(values[-size:])
+    return bool(start - end > max(6 * noise_of(values) / size**0.5, 0.005 * abs(start)))
+
+
+def find_chance_level(run: Run, loss: Series) -> Finding | None:
+    """A loss that stays where guessing puts it: at ln 2 for two choices, or at ln(vocabulary)."""
+    if len(loss.steps) < _STALLED_POINTS or _is_warming_up(run):
+        return None
+    first, last = int(loss.steps[0]), int(loss.steps[-1])
+    levels = block_medians(loss.values, len(loss.values) // 10)
+    level, (lowest, highest) = float(np.median(levels)), _CHANCE_OF_A_VOCABULARY
+    is_chance = lowest < level < highest or math.isclose(level, math.log(2), rel_tol=0.01)
+    is_flat = np.abs(np.append(levels, loss.values[0]) - level).max() < 0.01 * level
+    is_whole_run = first < last / 10 and last >= _FEWEST_STEPS_TO_LEARN
+    if not (is_chance and is_flat and is_whole_run) or _falls(loss, since=first):
+        return None
+    message = (
+        f"The loss stays near {figure(level)} from step {first} to the end. That is the cross-entropy of a "
+        f"guess among about {float(f'{math.exp(level):.2g}'):,.0f} choices: nothing is learnt."
+    )
+    return Finding("not_learning", first, message, {"series": "loss", "points": len(loss.steps)})
+
+
+def _is_warming_up(run: Run) -> bool:
+    lr = run.series.get("lr")
+    return lr is not None and len(lr.values) > 1 and bool(lr.values[-1] > lr.values[:-1].max())
 
 
 def _zero_learning_rate(run: Run, lr: Series) -> Series | None:
@@ -54,7 +95,10 @@ def _zero_learning_rate(run: Run, lr: Series) -> Series | None:
     others = (each for name, each in run.series.items() if name.startswith("lr/"))
     if len(zeros.steps) < len(lr.steps) / 4 or any(each.values[-1] for each in others):
         return None
-    return zeros
+    # Printed with few decimals, a decay is a staircase, whose last stair is a power of ten.
+    stair = lr.values[: -len(zeros.steps)][-3:]
+    is_rounded = len(stair) == 3 and np.ptp(stair) == 0 and stair[0] in (1e-3, 1e-4, 1e-5, 1e-6)
+    return None if is_rounded and run.header is None else zeros
 
 
 def find_missing_labels(run: Run) -> Finding | None:
@@ -73,13 +117,12 @@ def find_missing_labels(run: Run) -> Finding | None:
 
 def find_lost_updates(run: Run, loss: Series) -> Finding | None:
     """A loss that has not fallen, under updates that leave nearly every weight as it was."""
-    unchanged, lr = run.series.get("unchanged_share"), run.series.get("lr")
+    unchanged = run.series.get("unchanged_share")
     if unchanged is None or len(loss.values) < _STALLED_POINTS:
         return None
     start, end = _start_and_end(loss)
-    is_warming_up = lr is not None and len(lr.values) > 1 and lr.values[-1] > lr.values[:-1].max()
     is_foreseen = any(event.kind == "updates_lost" for event in run.events)
-    if start - end > _CLEAR_FALL * abs(start) or (is_warming_up and not is_foreseen):
+    if start - end > _CLEAR_FALL * abs(start) or (_is_warming_up(run) and not is_foreseen):
         return None
     share = float(unchanged.values.min())
     if share < _MOSTLY_UNCHANGED:

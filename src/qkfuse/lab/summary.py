@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from qkfuse.doctor.comparison import CLEAR_GAP, Entry, ranking
+from qkfuse.doctor.diagnosis import GRAVEST_FIRST
 from qkfuse.doctor.findings import counted, figure, listed
 from qkfuse.fuses import Fuses
 from qkfuse.lab.experiment import RESCUE
 from qkfuse.lab.results import Result, perplexity
 
-_WORST_FIRST = ("diverged", "stalled", "spikes", "silent_divergence", "inconclusive", "healthy")
 _MISSING = "–"
 
 
@@ -42,7 +42,7 @@ class Cell(Entry):
     def verdict(self) -> str:
         """The worst seed's, with a count if the seeds differ."""
         counts = Counter(run.verdict for run in self.runs)
-        worst = next(verdict for verdict in _WORST_FIRST if counts[verdict])
+        worst = next(verdict for verdict in GRAVEST_FIRST if counts[verdict])
         share = f" ({counts[worst]} of {len(self.runs)})" if len(counts) > 1 else ""
         return worst.replace("_", " ") + share
 

@@ -76,11 +76,13 @@ _PATTERNS: list[tuple[str, Role | None]] = [
     (r".*\bloss\b.*", Role("loss", 3)),
     (r"(?:\w+ )?(?:total |global )?(?:grad|gradient|g) ?norm(?: total)?|norm|gn", Role("grad_norm", 0)),
     (r".*\bgrad(?:ient)?s? (?:2 0 |l2 )?norm(?: total| global)?", Role("grad_norm", 1)),
+    (r"(?:.* )?l2 norm grad global|grad", Role("grad_norm", 2)),
     (r"(?:\w+ )?(?:lr|learning ?rate)", Role("lr", 0)),
     (r".*\b(?:lr|learning rate)\b.*", Role("lr", 1)),
     (rf"(?:.* )?{_STEP}|updates?|batch|batch idx|progress", Role("step", 3)),
     (r"(?:.* )?epoch", Role("epoch", 0)),
 ]
+ROLES = tuple(dict.fromkeys([*vars(Columns()), *(role.name for _, role in _PATTERNS if role)]))
 _COMPILED = [(re.compile(pattern), role) for pattern, role in _PATTERNS]
 _LONGEST_NAME = 200
 

@@ -17,10 +17,7 @@ from qkfuse.runlog.readers.sheet import Sheet
 from qkfuse.runlog.readers.steps import find_steps, in_order, merge_repeats, stage_starts
 from qkfuse.runlog.run import Run, Series
 
-_SERIES = (
-    *("loss", "val_loss", "grad_norm", "lr", "log_z", "max_logit", "loss_scale"),
-    *("aux_loss", "reward", "entropy", "length", "kl"),
-)
+_NO_CURVES = ("epoch", "skipped", "nan_iterations")  # they only help to read the others
 _SHORTEST_STAGE = 5  # losses
 _LARGEST_STEP = 2.0**53
 
@@ -37,7 +34,7 @@ def assemble(sheet: Sheet) -> list[Run]:
         frame = restore(sheet, frame, {**chosen, "step": step_name})
     frame = empty_skipped_losses(frame, chosen)
 
-    roles, has_step = [role for role in _SERIES if role in chosen], np.abs(steps) < _LARGEST_STEP
+    roles, has_step = [role for role in chosen if role not in _NO_CURVES], np.abs(steps) < _LARGEST_STEP
     rows = {role: np.flatnonzero(frame[chosen[role]].is_not_null().to_numpy() & has_step) for role in roles}
     if not len(rows["loss"]):
         raise InputError(f"{sheet.path} has no row with both a step and a loss.")

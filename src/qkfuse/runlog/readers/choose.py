@@ -5,14 +5,8 @@ from collections.abc import Iterable
 import polars as pl
 
 from qkfuse.errors import InputError
-from qkfuse.runlog.columns import role_of, split_run, words
+from qkfuse.runlog.columns import ROLES, role_of, split_run, words
 from qkfuse.runlog.readers.sheet import Sheet
-
-_OTHER_ROLES = (
-    *("val_loss", "grad_norm", "lr", "max_logit", "log_z"),
-    *("epoch", "loss_scale", "skipped", "nan_iterations"),
-    *("aux_loss", "reward", "entropy", "length", "kl"),
-)
 
 
 def shown(name: str) -> str:
@@ -43,7 +37,7 @@ def choose_columns(sheet: Sheet, frame: pl.DataFrame) -> dict[str, str]:
     """Role -> column, for every role but the step."""
     loss = _choose_loss(sheet, frame)
     chosen = {"loss": loss}
-    for role in _OTHER_ROLES:
+    for role in (role for role in ROLES if role not in ("loss", "step")):
         names = [name for name in candidates(sheet, frame, role) if name != loss]
         names = [
             name for name in names if role in sheet.given or split_run(name)[0] in ("", split_run(loss)[0])

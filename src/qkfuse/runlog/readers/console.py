@@ -18,7 +18,8 @@ PROGRESS = "progress"
 FIELD_COUNT = "\0fields"
 """A column that holds how many named numbers each line has."""
 
-_NUMBER = r"[-+]?(?:(?-u:\b)[0-9]+(?:,[0-9]+)*(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_NUMBER = r"[-+]?(?:(?-u:\b)[0-9]+(?:,[0-9]+)*(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]+|[KMB](?-u:\b))?"
+_SUFFIXES = {"K": "e3", "M": "e6", "B": "e9"}
 _NON_FINITE = r"(?:nan|NaN|NAN|Nan|inf|Inf|INF|Infinity)"
 _VALUE = re.compile(rf"\0|[-+]?\b{_NON_FINITE}\b", re.ASCII)  # in a layout, each number is a NUL
 _NAME = re.compile(
@@ -27,7 +28,7 @@ _NAME = re.compile(
     re.VERBOSE,
 )
 _SPLIT_WORD = re.compile(rf"(?<![\w/.-])(?:({VALIDATION})|{TRAINING})(?![\w/.-])", re.IGNORECASE)
-_COUNTER = re.compile(r"(?<!/)\0 ?/ ?\0(?!/| \0:\0)|^\0 \|")  # and not a date
+_COUNTER = re.compile(r"(?<!/)\0 ?/ *\0(?!/| \0:\0)|^\0(?: \||it \[)")  # and not a date
 _SPLIT_IN_BRACKETS = re.compile(rf"(?<=\w)\((?:{VALIDATION}|{TRAINING})\)", re.IGNORECASE)  # Epoch(train)
 _STEP_THEN_SPLIT = re.compile(rf"\s*\0\s+(?:({VALIDATION})|{TRAINING})\s+(?:\0|{_NON_FINITE})\s*")
 _NAME_AT_STEP = re.compile(r"(.*(?i:loss).*?) (?:at|after|@)(?: \w+)?")  # `loss at step 20: 3.1`
@@ -88,7 +89,8 @@ def read_console(sheet: Sheet) -> None:
         cells = []
         for name in filter(sheet.is_reading, names):
             positions = pl.Series([layout.get(name) for layout in fields], dtype=pl.Int64).gather(which)
-            cells.append(lines["values"].list.get(positions, null_on_oob=True).alias(name))
+            values = lines["values"].list.get(positions, null_on_oob=True)
+            cells.append(values.str.replace_many(_SUFFIXES).alias(name))
         if cells:
             counts = pl.Series(FIELD_COUNT, [len(layout) for layout in fields], pl.Float64).gather(which)
             sheet.add(pl.DataFrame(cells), counts)

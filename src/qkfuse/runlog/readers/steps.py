@@ -6,7 +6,7 @@ import polars as pl
 from qkfuse.errors import InputError
 from qkfuse.runlog.columns import role_of
 from qkfuse.runlog.readers.choose import candidates, refuse_unreadable
-from qkfuse.runlog.readers.console import PROGRESS
+from qkfuse.runlog.readers.console import FIELD_COUNT, PROGRESS
 from qkfuse.runlog.readers.sheet import Sheet
 from qkfuse.runlog.run import Series, surviving
 
@@ -29,30 +29,32 @@ def _own_steps(frame: pl.DataFrame, name: str, others: list[str], has_loss: pl.S
     return steps.zip_with(has_loss, any_step.forward_fill().fill_null(0))
 
 
-def _borrowed_steps(cells: pl.Series, has_loss: pl.Series) -> pl.Series | None:
-    """Steps from the lines nearby, if they count up with the losses. A bar is redrawn after each print."""
+def _borrowed_steps(cells: pl.Series) -> pl.Series:
+    """Steps from the lines nearby. A bar is redrawn after each print."""
     steps = cells.fill_nan(None)
-    steps = (steps.backward_fill() if cells.name == PROGRESS else steps).forward_fill()
-    at_losses = steps.filter(has_loss).drop_nulls().to_numpy()
-    return steps if surviving(at_losses).sum() >= 0.8 * int(has_loss.sum()) else None
+    return (steps.backward_fill() if cells.name == PROGRESS else steps).forward_fill()
 
 
 def find_steps(sheet: Sheet, frame: pl.DataFrame, chosen: dict[str, str]) -> tuple[str, np.ndarray]:
     """The step column's name, and the step of each row: NaN for a row that does not count."""
-    has_loss = frame[chosen["loss"]].is_not_null()
+    losses = frame[chosen["loss"]]
+    has_loss = losses.is_not_null()
     epochs = frame[chosen["epoch"]].fill_nan(None) if "epoch" in chosen else None
     names = candidates(sheet, frame, "step")
     on_loss_rows = [name for name in names if frame[name].filter(has_loss).count() > has_loss.sum() / 2]
-    for name in (*on_loss_rows, *names):
-        if name in on_loss_rows:
-            refuse_unreadable(sheet, [name])
-            steps = _own_steps(frame, name, names, has_loss)
-        elif (borrowed := _borrowed_steps(frame[name], has_loss)) is not None:
-            steps = borrowed
-        else:
-            continue
-        if _is_whole(steps) and steps.filter(has_loss).n_unique() >= min(2, has_loss.sum()):
-            return name, _across_epochs(sheet, steps.to_numpy(), epochs, has_loss.to_numpy())
+    for name in dict.fromkeys((*on_loss_rows, *names)):
+        is_own = name in on_loss_rows
+        refuse_unreadable(sheet, [name] if is_own else [])
+        logged = _own_steps(frame, name, names, has_loss) if is_own else _borrowed_steps(frame[name])
+        steps = _across_epochs(logged, epochs, losses)
+        if not is_own and surviving(steps[has_loss.to_numpy()]).mean() < 0.8:
+            continue  # it does not count up with the losses
+        if _is_whole(logged) and logged.filter(has_loss).n_unique() >= min(2, has_loss.sum()):
+            if (steps > logged.to_numpy()).any():
+                sheet.notes.append("The step starts again in each epoch. Steps here run on across epochs.")
+            if FIELD_COUNT in frame.columns and "val_loss" in chosen:
+                steps = _place_validation(name, steps, has_loss, frame[chosen["val_loss"]].is_not_null())
+            return name, steps
         if "step" in sheet.given:
             raise InputError(f"{sheet.path}: {name!r} does not hold whole numbers that count up.")
     if epochs is not None and _is_whole(epochs) and _mostly_changes(epochs.forward_fill().filter(has_loss)):
@@ -71,19 +73,41 @@ def _count_rows(has_loss: np.ndarray, epochs: pl.Series | None) -> np.ndarray:
     return np.where(kept, np.cumsum(has_loss & kept), np.nan)
 
 
-def _across_epochs(
-    sheet: Sheet, steps: np.ndarray, epochs: pl.Series | None, has_loss: np.ndarray
+def _place_validation(
+    name: str, steps: np.ndarray, has_loss: pl.Series, has_val_loss: pl.Series
 ) -> np.ndarray:
+    """A validation line may count its own batches. It then takes the step of the training line above it."""
+    trained = pl.Series(steps, nan_to_null=True).set(~has_loss, None)
+    above, below = trained.forward_fill().to_numpy(), trained.backward_fill().to_numpy()
+    is_misplaced = ((steps < above) | (steps > below)) & ~(below < above)  # unless the run went back
+    return np.where((is_misplaced | (name == PROGRESS)) & has_val_loss.to_numpy(), above, steps)
+
+
+def _across_epochs(logged: pl.Series, epochs: pl.Series | None, losses: pl.Series) -> np.ndarray:
     """Makes a counter that starts again in each epoch run on, so that it is not taken for a restart."""
-    if epochs is None:
+    steps = logged.to_numpy()
+    rows = np.flatnonzero(losses.is_not_null().to_numpy() & np.isfinite(steps))
+    step = steps[rows]
+    if epochs is not None:
+        epoch = epochs.forward_fill().fill_null(0).to_numpy()
+    elif logged.name == PROGRESS and len(starts := _unnamed_epochs(step, losses.to_numpy()[rows])):
+        epoch = np.searchsorted(rows[starts], np.arange(len(steps)), side="right")
+    else:
         return steps
-    rows = np.flatnonzero(has_loss & np.isfinite(steps))
-    step, epoch = steps[rows], epochs.forward_fill().fill_null(0).to_numpy()
     if not ((np.diff(step) < 0) & (np.diff(epoch[rows]) >= 1)).any():
         return steps
-    sheet.notes.append("The step starts again in each epoch. Steps here run on across epochs.")
     epoch_length = step.max() + (step.min() == 0)
     return steps + np.maximum(np.floor(epoch) - epoch[rows].min(), 0) * epoch_length
+
+
+def _unnamed_epochs(steps: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """Where a bar starts again, if the loss goes on from where it was. A new trial begins high again."""
+    starts = stage_starts(steps, 2)
+    if not len(starts):
+        return starts
+    first, second = losses[: starts[0]], losses[starts[0] :]
+    began, ended, went_on = (np.median(part) for part in (first[:3], first[-3:], second[:3]))
+    return starts if abs(went_on - ended) < abs(went_on - began) else starts[:0]
 
 
 def stage_starts(steps: np.ndarray, shortest: int) -> np.ndarray:

@@ -50,17 +50,22 @@ def find_header(lines: list[str], sheet: Sheet) -> TableHeader | None:
 
 
 def _bare_columns(lines: list[str], sheet: Sheet) -> TableHeader | None:
-    """A file of nothing but losses, or of whole steps that count up and losses."""
+    """A file of nothing but losses, of steps that count up and losses, or of one of MLflow's metrics."""
     for separator in "\t;, ":
         rows = [_cells(line, separator) for line in lines]
         if len(rows) < 3 or not all(_NUMBER.fullmatch(cell) for row in rows for cell in row):
             continue
-        widths, steps = {len(row) for row in rows}, [int(row[0]) for row in rows if row[0].isdecimal()]
-        has_steps = widths == {2} and len(steps) == len(rows) and steps == sorted(set(steps))
-        if has_steps or (widths == {1} and separator == " "):
-            names = ["step", "loss"] if has_steps else ["loss"]
-            sheet.notes.append(f"The file has no header. Its columns were taken for: {', '.join(names)}.")
-            return TableHeader(-1, separator, names)
+        widths, firsts = {len(row) for row in rows}, [int(row[0]) for row in rows if row[0].isdecimal()]
+        if widths == {1} and separator == " ":
+            names = ["loss"]
+        elif widths == {2} and len(firsts) == len(rows) and firsts == sorted(set(firsts)):
+            names = ["step", "loss"]
+        elif widths == {3} and len(firsts) == len(rows) and min(firsts) > 1e12:  # milliseconds since 1970
+            names = ["time", sheet.path.as_posix().rpartition("metrics/")[2], "step"]
+        else:
+            continue
+        sheet.notes.append(f"The file has no header. Its columns were taken for: {', '.join(names)}.")
+        return TableHeader(-1, separator, names)
     return None
 
 
