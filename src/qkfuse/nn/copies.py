@@ -65,7 +65,7 @@ class CopyTracker:
     def note_load(self, layer: "Attention", state: dict[str, Tensor], prefix: str) -> None:
         """Runs before `state` is loaded. It can vouch for the gains, which lie under the same prefix."""
         clocks = [state.get(f"{prefix}{name}.clock") for name, _ in _named_schedules(layer)]
-        self.clocks = [clock.clone() for clock in clocks if clock is not None]
+        self.clocks = [torch.clone(clock) for clock in clocks if clock is not None]  # Lightning loads lazily
         gains = {name: state.get(prefix + name) for name, _ in layer.named_parameters()}
         self.loaded = bool(self.clocks) and not self.driven
         self.weights = _sample(gains) if self.loaded else {}
