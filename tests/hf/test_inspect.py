@@ -9,6 +9,7 @@ import torch
 import qkfuse
 from qkfuse.cli import main
 from qkfuse.errors import InputError
+from tests.hf.architectures import build
 from tests.hf.models import fused, tiny, tokens
 from tests.hf.trainers import as_words, word_tokenizer
 from tests.made_up_runs import run_of, spiking_loss
@@ -104,6 +105,22 @@ def test_a_masked_model_is_scored_on_hidden_tokens_and_a_bare_one_has_no_loss(tm
     assert "layer 1" in str(bare)
 
 
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_an_encoder_decoder_has_each_of_its_attentions_measured(tmp_path, text, kind):
+    model = build(kind).eval()
+    model.set_attn_implementation("eager")
+    inspection = qkfuse.hf.inspect(saved(model, tmp_path), text)
+    output, (found,) = model(IDS, labels=IDS, output_attentions=True), inspection.checkpoints
+    expected = (output.loss.item(), output.logits.logsumexp(-1).mean().item())
+    assert (found.loss, found.log_z) == pytest.approx(expected, 1e-5)
+    weights = (*output.encoder_attentions, *output.decoder_attentions, *output.cross_attentions)
+    entropies = torch.cat([torch.special.entr(each[0]).sum(-1).mean(-1) for each in weights])
+    measured = [x for layer in found.heads.values() for x in layer["entropy"]]
+    assert sorted(measured) == pytest.approx(sorted(entropies.tolist()), 1e-4)
+    qkfuse.install(model, "qk-norm", from_scratch=True)
+    assert trials(inspection)["qk-norm"].loss == pytest.approx(loss_of(model), 1e-5)
+
+
 def test_logits_past_the_range_of_fp16_and_a_large_log_z_are_named(tmp_path, text):
     model = tiny("phi")
     model.model.layers[1].self_attn.q_proj.weight.data[16:24] *= 1e5
@@ -117,6 +134,15 @@ def test_logits_past_the_range_of_fp16_and_a_large_log_z_are_named(tmp_path, tex
     assert inspection.headroom["fp16"]["attention"].times < 1 < inspection.headroom["fp16"]["output"].times
     assert not trials(inspection)["z-loss"].harmless
     assert trials(inspection)["z-loss, centred"].harmless
+
+
+def test_an_activation_past_the_range_of_fp16_is_named(tmp_path, text):
+    model = tiny().eval()
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e7
+    inspection = qkfuse.hf.inspect(saved(model, tmp_path), text)
+    largest = model(IDS, output_hidden_states=True).hidden_states[1].abs().max().item()
+    assert inspection.to_dict()["max_activation"] == pytest.approx(largest, 1e-3)
+    assert [finding.kind for finding in inspection.findings] == ["large_activations"]
 
 
 def test_the_doctors_line_cannot_damage_a_model_that_it_took_for_untrained():

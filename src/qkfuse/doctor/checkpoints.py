@@ -59,6 +59,9 @@ def _judge_last(run: Run, step: int) -> Iterator[Finding]:
         largest = last["max_output_logit"]
         message = f"Log Z is {last['log_z']:,.0f}, and output logits reach {largest:,.0f}"
         yield Finding("log_z", step, f"{message}: {_fate(largest, coarse)}. Run the head in fp32.")
+    if (activation := last.get("max_activation", 0)) > LARGEST["float16"] / 2:
+        message = f"A block's output reaches {activation:,.0f}, and fp16 ends at {LARGEST['float16']:,.0f}."
+        yield Finding("large_activations", step, f"{message} Compute in bf16 or fp32.")
     spread, layer, head = extreme_head(run, "spread", step)
     if spread > _HARMFUL_SPREAD:
         message = (

@@ -13,7 +13,6 @@ from qkfuse.doctor import Finding
 from qkfuse.doctor.checkpoints import extreme_head, judge_checkpoints
 from qkfuse.errors import InputError, check_count, unknown_name
 from qkfuse.fuses import Fuses
-from qkfuse.integrations.transformers.families import find_model
 from qkfuse.integrations.transformers.fitting import install_probes
 from qkfuse.integrations.transformers.inspect import sources, tables
 from qkfuse.integrations.transformers.inspect.measure import Measurement, Trial, as_run, measure, try_fuses
@@ -81,6 +80,7 @@ class Inspection:
             "loss": checkpoint.loss,
             "log_z": checkpoint.log_z,
             "max_output_logit": checkpoint.max_output_logit,
+            "max_activation": checkpoint.max_activation,
             "max_logit": extreme_head(self.run, "max_logit", step)[0],
             "max_spread": extreme_head(self.run, "spread", step)[0],
             "min_entropy": extreme_head(self.run, "entropy", step, lowest=True)[0],
@@ -135,12 +135,7 @@ def inspect(
         tell(f"Measuring {name}")
         model: Any = None  # frees the one before
         model = sources.open_model(name, getattr(torch, dtype), place)
-        if model.config.is_encoder_decoder or not install_probes(find_model(model)).layers:
-            raise InputError(
-                f"Cannot inspect a {type(model).__name__}: that needs an encoder or a decoder alone, "
-                "whose attention is a plain softmax in transformers' attention interface."
-            )
-        record = model.config.qkfuse
+        record = install_probes(model).record
         homes = [name, *given, record.source] if tokenizer is None else [str(tokenizer)]
         inputs = sources.encode(
             sample, sources.open_tokenizer(homes, model), model, record.traits.task, tokens

@@ -114,8 +114,10 @@ def encode(text: str, tokenizer: Any, model: Any, task: str | None, tokens: int)
     if ids.max() >= (known := model.get_input_embeddings().weight.shape[0]):
         raise InputError(f"The tokenizer gives the id {int(ids.max())}, but the model knows {known} tokens.")
     inputs = {"input_ids": ids}
-    if task == "causal":
+    if task in ("causal", "seq2seq"):  # an encoder-decoder is asked to repeat the text
         inputs["labels"] = ids
+    elif model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
     elif task == "masked" and tokenizer.mask_token_id is not None:
         hidden = torch.arange(ids.shape[1]) % _MASK_EVERY == _MASK_EVERY // 2
         inputs = {

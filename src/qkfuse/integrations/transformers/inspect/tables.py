@@ -67,7 +67,11 @@ def overview(checkpoint: Measurement, run: Run) -> list[str]:
         "max spread": extreme_head(run, "spread", -1),
         "lowest entropy": extreme_head(run, "entropy", -1, lowest=True),
     }
-    output = {"log Z": checkpoint.log_z, "largest output logit": checkpoint.max_output_logit}
+    output = {
+        "log Z": checkpoint.log_z,
+        "largest output logit": checkpoint.max_output_logit,
+        "largest activation": checkpoint.max_activation,
+    }
     rows = [
         ["loss", _number(checkpoint.loss, 3), ""],
         *([name, _number(x, 3), f"layer {layer} head {head}"] for name, (x, layer, head) in extremes.items()),
