@@ -16,7 +16,7 @@ from qkfuse.lab.display import Display
 from qkfuse.lab.folder import claim, default_folder
 from qkfuse.lab.plan import Plan
 from qkfuse.lab.ranks import Placement
-from qkfuse.lab.trainer import Trainer, rate_share
+from qkfuse.lab.trainer import Trainer, lr_share
 from qkfuse.lab.workers import share_out
 from qkfuse.runlog import read_run
 from tests.lab.small import Notes, final_weights, small_plan
@@ -38,7 +38,7 @@ def files(folder):
 
 def test_the_rate_warms_up_holds_and_decays():
     experiment = small_plan(steps=100, warmup_steps=4, decay_from=0.8).experiment
-    shares = [rate_share(experiment, step) for step in (0, 3, 80, 90, 100)]
+    shares = [lr_share(experiment, step) for step in (0, 3, 80, 90, 100)]
     assert shares == pytest.approx([0.25, 1, 1, 0.5, 0])
 
 

@@ -1,5 +1,6 @@
 from dataclasses import fields
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
@@ -7,6 +8,7 @@ from qkfuse import Anneal, Fuses
 from qkfuse.errors import InputError
 from qkfuse.lab.experiment import Experiment
 from qkfuse.lab.experiment_file import read_settings
+from qkfuse.ops import Backend
 
 STUDY = sorted((Path(__file__).parents[2] / "study").glob("*.toml"))
 
@@ -37,7 +39,7 @@ def test_the_default_rate_suits_the_model():
         ({"model": "gpt2", "size": "small"}, "cannot go with a model"),
         ({"from_scratch": True}, "needs a model"),
         ({"warmup_steps": 701}, "warmup_steps"),
-        ({"independent_decay": 0.1}, "times the peak rate"),
+        ({"independent_decay": 0.1}, "times the peak learning rate"),
         ({"fuses": {"../up": Fuses()}}, "cannot name"),
         ({"fuses": {"qk-norm": Fuses()}}, "cannot name"),
     ],
@@ -89,3 +91,13 @@ def test_a_bad_file_is_refused_by_name(tmp_path, content, cause):
 @pytest.mark.parametrize("path", STUDY, ids=lambda path: path.stem)
 def test_the_study_files_are_valid(path):
     assert Experiment(**read_settings(path)).arms()
+
+
+@pytest.mark.parametrize("model", [None, "a/trained-model"])
+def test_no_two_default_recipes_train_the_same_run(model):
+    arms = Experiment(model=model).arms()
+    assert len({(arm.fuses, arm.is_rescued) for arm in arms}) == len(arms)
+
+
+def test_every_back_end_of_the_ops_can_be_chosen():
+    assert [Experiment(backend=name).backend for name in get_args(Backend)] == list(get_args(Backend))

@@ -24,7 +24,7 @@ def compare(
     from_scratch: shared.FromScratch = None,
     lr: Annotated[
         list[str] | None,
-        option("Training", "RATE...", "Peak rates. By default 1e-2, or lower for a larger model."),
+        option("Training", "RATE...", "Peak learning rates. By default 1e-2, or lower for a larger model."),
     ] = None,
     seeds: Annotated[int | None, option("Training", "N", "How many seeds, from 0. By default 1.")] = None,
     steps: shared.Steps = None,

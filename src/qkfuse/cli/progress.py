@@ -45,7 +45,7 @@ class Screen(Display):
         self.note(f"Data:  {plan.corpus.name}, {len(plan.batches().tokens):,} tokens")
         self.note(
             f"Runs:  {len(arms)} × {experiment.steps:,} steps of {experiment.batch * experiment.context:,} "
-            f"tokens, at rate {rates}"
+            f"tokens, at a learning rate of {rates}"
         )
         self.note(f"Out:   {folder}")
 

@@ -23,7 +23,7 @@ def train(
     from_scratch: shared.FromScratch = None,
     lr: Annotated[
         list[str] | None,
-        option("Training", "RATE", "The peak rate. By default 1e-2, or lower for a larger model."),
+        option("Training", "RATE", "The peak learning rate. By default 1e-2, or lower for a larger model."),
     ] = None,
     seed: Annotated[
         int | None, option("Training", "N", "Decides the first weights and the batches. By default 0.")

@@ -31,7 +31,7 @@ _CHOICES = {
     "token_dtype": (None, "uint16", "uint32"),
     "on_spike": ("record", "skip", "stop", "rollback", "rescue"),
     "parallel": (None, "ddp", "fsdp"),
-    "backend": ("auto", "reference", "cpu", "triton"),
+    "backend": ("auto", "reference", "cpu", "stock", "flex", "triton"),
 }
 _COUNTS = (
     *("width", "layers", "heads", "vocab_size", "steps", "batch", "context", "eval_every", "eval_tokens"),
@@ -44,7 +44,7 @@ _DECIDING = (
 RESCUE = "rescue"
 """Alone or joined to a recipe, it names an arm that runs under `on_spike="rescue"`."""
 _FOR_NEW = ("none", "qk-norm", "limit", "pretrain")
-_FOR_TRAINED = ("none", "finetune", "ramp")
+_FOR_TRAINED = ("none", RESCUE, "ramp")
 _MOST_SEEDS = 1000
 _MOST_DECAY = 0.01
 
@@ -73,7 +73,7 @@ class Arm:
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """With the defaults it is the demo: a rate at which the tiny decoder degrades without a fuse."""
+    """With the defaults it is the demo: a learning rate at which the tiny decoder degrades without a fuse."""
 
     recipes: tuple[str, ...] = ()
     fuses: Mapping[str, Fuses] = field(default_factory=dict)
@@ -100,9 +100,9 @@ class Experiment:
     dtype: str = "fp32"
     warmup_steps: int | None = None
     decay_from: float = 0.0
-    """The share of the run until which the rate stays at its peak."""
+    """The share of the run until which the learning rate stays at its peak."""
     independent_decay: float = 1e-4
-    """The share of each matrix that a step at the peak rate takes away, whatever that rate is."""
+    """The share of each matrix that a step at the peak learning rate takes away, whatever that is."""
     betas: tuple[float, float] = (0.9, 0.95)
     clip: float = 1.0
     on_spike: Literal["record", "skip", "stop", "rollback", "rescue"] = "record"
@@ -134,7 +134,7 @@ class Experiment:
     def _check_optimizer(self) -> None:
         check_number("clip", self.clip)
         check_number("decay_from, a share of the run,", self.decay_from, zero_ok=True, most=1)
-        name = "independent_decay (AdamW's weight decay times the peak rate)"
+        name = "independent_decay (AdamW's weight decay times the peak learning rate)"
         check_number(name, self.independent_decay, zero_ok=True, most=_MOST_DECAY)
         if not all(0 <= beta < 1 for beta in self.betas):
             raise InputError(f"betas must be at least 0 and below 1, not {self.betas}.")
@@ -189,10 +189,10 @@ class Experiment:
     def warmup(self) -> int:
         return self.steps // 20 if self.warmup_steps is None else self.warmup_steps
 
-    def _default_rate(self) -> float:
+    def _default_lr(self) -> float:
         if self.model is not None:
             return 1e-3 if self.from_scratch else 1e-4
-        return float(f"{min(1.28 / self.shape.width, 1e-2):.1g}")  # a wider model needs a lower rate
+        return float(f"{min(1.28 / self.shape.width, 1e-2):.1g}")  # a wider model needs a lower one
 
     def arms(self) -> list[Arm]:
         """Every run, a seed at a time, so that a comparison cut short still covers the grid."""
@@ -200,14 +200,14 @@ class Experiment:
         return [
             Arm(recipe, self.fuses_of(recipe), lr, seed)
             for seed in self.seeds
-            for lr in self.lr or (self._default_rate(),)
+            for lr in self.lr or (self._default_lr(),)
             for recipe in self.recipes or recipes
         ]
 
     def label(self, arm: Arm) -> str:
-        """The arm's recipe, with its rate and seed where those vary."""
-        rate, seed = f" lr {arm.lr:g}" * (len(self.lr) > 1), f" seed {arm.seed}" * (len(self.seeds) > 1)
-        return arm.recipe + rate + seed
+        """The arm's recipe, with its learning rate and seed where those vary."""
+        lr, seed = f" lr {arm.lr:g}" * (len(self.lr) > 1), f" seed {arm.seed}" * (len(self.seeds) > 1)
+        return arm.recipe + lr + seed
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the results, but for the data, which is known by its content."""

@@ -104,7 +104,7 @@ def table(results: Sequence[Result]) -> list[dict[str, str]]:
         how_many = f"{stopped} of {len(cell.runs)}" if several_seeds else "yes"
         row = {
             "recipe": cell.recipe,
-            "rate": several_rates and f"{cell.lr:g}",
+            "lr": several_rates and f"{cell.lr:g}",
             "val loss": _text(cell.loss, ".3f"),
             "seed spread": several_seeds and _text(cell.seed_range if len(cell.runs) > 1 else None, ".3f"),
             "vs best": len(grid) > 1 and _gap(cell, _best(c for c in grid if c.lr == cell.lr)),

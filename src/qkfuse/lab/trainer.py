@@ -26,7 +26,7 @@ _SAMPLES = 50
 _LONGEST_GAP = 100  # steps between samples, and between snapshots
 
 
-def rate_share(experiment: Experiment, steps_done: int) -> float:
+def lr_share(experiment: Experiment, steps_done: int) -> float:
     """Linear warm-up, a level stretch until `decay_from`, and a cosine to zero."""
     if steps_done < experiment.warmup:
         return (steps_done + 1) / experiment.warmup
@@ -76,17 +76,16 @@ class Trainer:
         groups = qkfuse.param_groups(self.model, experiment.independent_decay / arm.lr)
         optimizer = torch.optim.AdamW(groups, arm.lr, experiment.betas, fused=True)
         on_spike = RESCUE if arm.is_rescued else experiment.on_spike
+        snapshot_every = min(max(experiment.steps // 20, 1), _LONGEST_GAP)
         self.supervisor = qkfuse.Supervisor(
             self.model,
             optimizer,
             total_steps=experiment.steps,
-            scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_share(experiment, step)),
+            scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: lr_share(experiment, step)),
             scaler=torch.amp.GradScaler(ranks.device.type) if dtype == torch.float16 else None,
             max_grad_norm=experiment.clip,
             on_spike=on_spike,
-            snapshot_every=min(max(experiment.steps // 20, 1), _LONGEST_GAP)
-            if on_spike == "rollback"
-            else None,
+            snapshot_every=snapshot_every if on_spike == "rollback" else None,
             sample_every=min(max(experiment.steps // _SAMPLES, 1), _LONGEST_GAP),
             run_dir=folder,
             dtype=dtype,
@@ -119,7 +118,8 @@ class Trainer:
                     self.progress.val_loss = self.evaluate()
                     supervisor.record(val_loss=self.progress.val_loss)
                 pause = not watcher(done, loss) and not last
-                if keep_weights if last else pause or done % save_every == 0:
+                is_due = keep_weights if last else done % save_every == 0
+                if is_due or pause:
                     supervisor.save(asdict(self.progress))
                 if pause:
                     return None
