@@ -142,6 +142,16 @@ def times_a_number(model, seeds, spoil):
     return one_batch(model, seeds, lambda loss: spoil(loss) * 50)
 
 
+def contrastive(model, seeds, spoil):
+    losses = []
+    for seed in seeds[:2]:
+        left, right = model(batch(seed)[0]).mean(1), model(batch(seed + 1)[0]).mean(1)
+        logits, labels = left @ right.T, torch.arange(len(left))
+        losses.append(spoil((F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2))
+        losses[-1].backward()
+    return sum(losses).item() / 2
+
+
 def with_upstream_gradient(model, seeds, spoil):
     losses = [spoil(loss_of(model, seed)) for seed in seeds]
     for loss in losses:
@@ -336,6 +346,7 @@ BACKWARDS = [
     masked_means,
     times_tokens,
     times_a_number,
+    contrastive,
     with_upstream_gradient,
     loss_for_each_token,
     two_losses_at_once,

@@ -17,7 +17,7 @@ from qkfuse.cli.run import ON_SPIKE
 from qkfuse.runlog import read_run
 from qkfuse.supervisor.options import OnSpike
 from tests.script.checks import assert_recorded, assert_same_state
-from tests.script.loops import WIDTH, Decoder, Trained, loss_of
+from tests.script.loops import STEPS, WIDTH, Decoder, Trained, loss_of
 
 HERE = Path(__file__).parent
 TRAIN = """
@@ -79,6 +79,7 @@ def test_the_script_sees_what_python_would_show_it(start, python, run, tmp_path)
     assert json.loads(actual.stdout)[-3:] == [3, True, []]
     assert (actual.stdout, actual.returncode) == (expected.stdout, expected.returncode)
     assert actual.stderr.startswith(expected.stderr + "qkfuse: found nothing to watch")
+    assert "ended by ValueError before its first step" in actual.stderr
     assert not (tmp_path / "qkfuse-runs").exists()
 
 
@@ -92,6 +93,7 @@ def test_the_script_sees_what_python_would_show_it(start, python, run, tmp_path)
         (["--recipe=qk-clp", "a.py"], "Did you mean 'qk-clip'"),
         (["--on-spike", "panic", "a.py"], "invalid choice"),
         (["--out", "a.py", "a.py"], "is a file"),
+        (["--total-steps", "0", "a.py"], "--total-steps must be"),
     ],
 )
 def test_bad_options_are_refused_before_the_script_starts(arguments, message, run, tmp_path):
@@ -230,3 +232,25 @@ def test_a_recipe_takes_effect_on_a_resumed_run_and_leaves_it_stock_or_is_refuse
     assert (
         model.blocks[0].qkv.weight[:WIDTH].norm() < 0.8 * 20 * Decoder().blocks[0].qkv.weight[:WIDTH].norm()
     )
+
+
+def test_an_anneal_that_the_script_installs_runs_to_its_end_or_the_script_stops(run, tmp_path):
+    (tmp_path / "train.py").write_text(
+        textwrap.dedent("""
+        import qkfuse
+        from tests.script import loops
+
+        def release(model, optimizer):
+            models.append(model)
+            qkfuse.install(model, "release", from_scratch=True, sample=loops.batch(0)[0])
+
+        models = []
+        loops.plain(release)
+        loops.Decoder().load_state_dict(qkfuse.stock_state_dict(models[0]))
+        """)
+    )
+    result = run("train.py")
+    assert result.returncode == 2
+    assert "qkfuse run --total-steps N" in result.stderr
+    result = run("--total-steps", STEPS, "train.py")
+    assert result.returncode == 0, result.stderr

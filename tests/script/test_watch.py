@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import qkfuse
 from qkfuse import Fuses
@@ -126,6 +127,15 @@ def test_an_anneal_goes_on_in_a_new_folder_from_the_optimizers_step(watch, tmp_p
     train(model, optimizer, range(4, 8))
     tiny.assert_identical(tiny.weights(model), tiny.weights(whole))
     assert read_run(tmp_path).series["loss"].steps.tolist() == [5, 6, 7, 8]
+
+
+def test_the_step_that_creates_the_state_for_a_distributed_checkpoint_is_not_counted(watch):
+    def prepare(model, optimizer):
+        get_optimizer_state_dict(model, optimizer)
+        watch(model, optimizer)
+
+    loops.plain(prepare)
+    assert watch.loops[0].steps == loops.STEPS
 
 
 def test_a_new_run_sets_the_old_record_aside(watch, tmp_path):

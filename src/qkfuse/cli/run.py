@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
-from qkfuse.errors import InputError, QkfuseError
+from qkfuse.errors import InputError, QkfuseError, check_count
 from qkfuse.fuses import Fuses
 from qkfuse.integrations.script import verdict
 from qkfuse.integrations.script.launch import Launch
@@ -43,7 +43,7 @@ def run(arguments: list[str], *, replace_process: bool) -> NoReturn:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "qkfuse run",
-        usage="%(prog)s [--recipe R] [--on-spike X] [--out DIR] (SCRIPT.py | -m MODULE) [ARGS...]",
+        usage="%(prog)s [OPTIONS] (SCRIPT.py | -m MODULE) [ARGS...]",
         description=f"{SUMMARY} All that follows the script's name is the script's own.",
         epilog="On several GPUs: torchrun --nproc-per-node 8 -m qkfuse run train.py",
         allow_abbrev=False,
@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--recipe", metavar="R", help="Fuses that leave checkpoints stock, such as limit.")
     parser.add_argument("--on-spike", choices=ON_SPIKE, help="What to do at a loss spike. Default: record.")
     parser.add_argument("--out", metavar="DIR", help="The record's folder. Default: qkfuse-runs/SCRIPT.")
+    parser.add_argument("--total-steps", metavar="N", type=int, help="The run's length, for an anneal.")
     return parser
 
 
@@ -76,6 +77,8 @@ def _launch(options: argparse.Namespace, script: list[str]) -> Launch:
             f"The recipe {options.recipe!r} has {lasting[0].label}, which would make the script's "
             "checkpoints another model. Use limit, qk-clip or z-loss, or call qkfuse.install in the script."
         )
+    if options.total_steps is not None:
+        check_count("--total-steps", options.total_steps)
     name = script[1] if is_module else Path(script[0]).absolute().stem
     out = Path("qkfuse-runs", name) if options.out is None else Path(options.out)
     if options.out is not None and out.is_file():
@@ -88,6 +91,7 @@ def _launch(options: argparse.Namespace, script: list[str]) -> Launch:
         numbered=options.out is None,
         recipe=options.recipe if fuses.active() else None,
         on_spike=options.on_spike,
+        total_steps=options.total_steps,
         notes=notes,
         pid=os.getpid(),
         prefix=sys.prefix,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 import torch.distributed as dist
@@ -160,6 +160,12 @@ class Finder:
             options["max_skips"] = sys.maxsize  # the exit code is the script's own
         else:
             options["on_spike"] = launch.on_spike
+        options["total_steps"] = launch.total_steps
+        if launch.total_steps is None and recipe.needs_total_steps(model):
+            self._refuse(
+                'the model has an anneal, as "release" does, which needs the number of optimizer steps in '
+                "the run: qkfuse run --total-steps N ..."
+            )
         fuses = Fuses.of(launch.recipe or "none")
         options["recipe"] = fuses.on_side("model")
         to_install = fuses.without(*options["recipe"].active())
@@ -208,8 +214,9 @@ class Finder:
         reason = "The script sets up qkfuse by itself, so give it the {} there."
         if self.launch.recipe is not None:
             self._give_up([], InputError(reason.format("recipe")))
-        if self.launch.on_spike is not None:
-            say(f"qkfuse: --on-spike has no effect. {reason.format('option')}")
+        flags = {"--on-spike": self.launch.on_spike, "--total-steps": self.launch.total_steps}
+        for flag in (flag for flag, value in flags.items() if value is not None):
+            say(f"qkfuse: {flag} has no effect. {reason.format('option')}")
 
     def _note_record(self, watch: Watch) -> None:
         self.launch.note("watched", "")
@@ -224,9 +231,12 @@ class Finder:
                     loop.close()
             session.forget(optimizer)
         if self.launch.recipe is not None:
-            self.launch.note("refused", f"the recipe {self.launch.recipe} was refused. {reason}")
-            raise SystemExit(2) from None
+            self._refuse(f"the recipe {self.launch.recipe} was refused. {reason}")
         self.launch.say_unwatched(reason)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self.launch.note("refused", reason)
+        raise SystemExit(2) from None
 
 
 def _record_last_step(loop: Loop) -> None:

@@ -22,6 +22,7 @@ class Launch(NamedTuple):
     """Whether `out` is a default, which each new run takes with a number of its own."""
     recipe: str | None
     on_spike: str | None
+    total_steps: int | None
     notes: str
     """A file to which every process adds what the verdict needs."""
     pid: int

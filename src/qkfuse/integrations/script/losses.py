@@ -157,6 +157,8 @@ def _follow(node: Node | None, loss: Loss) -> None:
             constant = _constant(node)
             if constant is None or constant.numel() != 1:
                 return
+            if _is_symmetric_mean(node, constant):
+                return
             loss.factors.append((constant, 1 if kind == "Mul" else -1))
             by_count = by_count or (kind == "Mul" and _is_count(constant))
         elif kind != "Mul" and kind not in _SAME_VALUES:
@@ -172,6 +174,17 @@ def _follow(node: Node | None, loss: Loss) -> None:
         loss.counts_tokens = summed or by_count
     elif kind == "Sum":
         loss.terms = _terms_of_sum(node)
+
+
+def _is_symmetric_mean(node: Node, constant: Tensor) -> bool:
+    """Half the sum of two like cross-entropies, as in CLIP. That 2 is no count of micro-batches."""
+    total = _source(node)
+    if total is None or _kind(total) != "Add" or not constant.is_cpu:
+        return False
+    terms = [term for term, _ in total.next_functions if term is not None and _kind(term) == "NllLoss"]
+    shapes = [getattr(saved_by(term, "self"), "shape", None) for term in terms]
+    is_half = float(constant) == (0.5 if _kind(node) == "Mul" else 2)
+    return is_half and len(terms) == 2 and shapes[0] == shapes[1]
 
 
 def _terms_of_sum(node: Node) -> Tensor | float:

@@ -13,6 +13,7 @@ from qkfuse.fuses import Fuses
 from qkfuse.integrations.script.models import plain_model
 from qkfuse.integrations.script.saves import steps_taken
 from qkfuse.integrations.script.session import Call
+from qkfuse.nn.schedule import Schedule
 
 
 def fit(fuses: Fuses, engine: Engine, call: Call | None) -> None:
@@ -31,6 +32,11 @@ def fit(fuses: Fuses, engine: Engine, call: Call | None) -> None:
     except InputError as error:
         raise InputError(f"{error} For more choice, call qkfuse.install and qkfuse.watch.") from None
     torch.clear_autocast_cache()  # a cast that was cached with gradients off would pass none on
+
+
+def needs_total_steps(model: nn.Module) -> bool:
+    """Whether the script has installed an anneal, and no checkpoint has brought its window."""
+    return any(isinstance(each, Schedule) and not each.end for each in model.modules())
 
 
 def check_keys(model: nn.Module, before: list[str]) -> None:

@@ -48,7 +48,12 @@ def find(run_dir: Path, optimizers: Sequence[Optimizer]) -> dict[str, Any] | Non
 
 def steps_taken(optimizer: Optimizer) -> int:
     """As far as the optimizer counts them."""
-    return next((int(state["step"]) for state in _states(optimizer) if "step" in state), 0)
+    steps = next((int(state["step"]) for state in _states(optimizer) if "step" in state), 0)
+    if steps == 1:  # torch's distributed checkpoints create the state by a step with gradients of zero
+        values = (value for state in _states(optimizer) for name, value in state.items() if name != "step")
+        moments = (x.to_local() if is_sharded(x) else x for x in values if isinstance(x, Tensor) and x.ndim)
+        return int(any(type(moment) is not Tensor or moment.any() for moment in moments))
+    return steps
 
 
 def _states(optimizer: Optimizer) -> Iterator[dict[str, Any]]:

@@ -9,6 +9,11 @@ from pathlib import Path
 from qkfuse.errors import QkfuseError
 from qkfuse.integrations.script.launch import Launch, say
 
+_NO_STEP = (
+    "the script took no step of a torch optimizer after a backward pass. If it updates the weights by hand, "
+    "use torch.optim for that, or give its printed losses to qkfuse diagnose."
+)
+
 
 def give(launch: Launch, ended_by: str | None) -> None:
     """`ended_by` names the exception or the signal, if there was one."""
@@ -30,10 +35,9 @@ def give(launch: Launch, ended_by: str | None) -> None:
     for reason in reasons:
         say(f"qkfuse: not watched: {reason}")
     if not watched and not reasons:
-        say(
-            "qkfuse: found nothing to watch: the script took no step of a torch optimizer after a backward "
-            "pass." + ("" if launch.recipe is None else f" The recipe {launch.recipe} had no effect.")
-        )
+        why = _NO_STEP if ended_by is None else f"the script was ended by {ended_by} before its first step."
+        unused = "" if launch.recipe is None else f" The recipe {launch.recipe} had no effect."
+        say(f"qkfuse: found nothing to watch: {why}{unused}")
 
 
 def stand_in() -> None:
