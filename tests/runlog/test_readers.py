@@ -248,3 +248,11 @@ def test_a_missing_path_a_misspelt_column_and_a_huge_file_are_refused(tmp_path):
         file.truncate(LARGEST_LOG + 1)
     with pytest.raises(InputError, match="limit of 4 GB"):
         read_run(tmp_path / "huge.log")
+
+
+@pytest.mark.parametrize("between", ["\t", ", ", "    "])
+def test_a_columns_name_may_hold_spaces(tmp_path, between):
+    rows = [("Step", "Training Loss", "Validation Loss"), *((f"{n}", f"{9 - n}.5", "7.5") for n in (1, 2, 3))]
+    (tmp_path / "log").write_text("".join(between.join(row) + "\n" for row in rows))
+    series = read_run(tmp_path / "log").series
+    assert (series["loss"].values.tolist(), set(series["val_loss"].values)) == ([8.5, 7.5, 6.5], {7.5})

@@ -31,17 +31,27 @@ def _is_data(cells: list[str], separator: str) -> bool:
     return any(numbers) and (separator != " " or all(numbers))
 
 
+def _aligned_names(line: str, columns: int) -> list[str]:
+    """Above aligned columns, one space may be part of a name, as in `Training Loss`."""
+    names = re.split(r"\s{2,}", line.strip())
+    return names if len(names) == columns else line.split()
+
+
 def find_header(lines: list[str], sheet: Sheet) -> TableHeader | None:
     """The line, above rows of numbers, that names the most columns we know. None if this is no table."""
     filled = [(number, line) for number, line in enumerate(lines) if line.strip(" \t,;")]
     best, most = None, 0
     for separator in "\t;, ":
+        if best and separator == " ":  # names such as `lm loss` would fall apart
+            break
         rows = [(number, _cells(line, separator)) for number, line in filled]
         is_data = [_is_data(cells, separator) for _, cells in rows]
         for index, (number, names) in enumerate(rows):
             below = is_data[index + 1 :]
             if any(map(_NUMBER.fullmatch, names)) or not any(below[:2]) or sum(below) < len(below) / 2:
                 continue
+            if separator == " ":
+                names = _aligned_names(lines[number], max(len(row) for _, row in rows[index + 1 :][:2]))
             known = [position for position, name in enumerate(names) if sheet.is_reading(name)]
             cells = (cell for _, row in rows[index + 1 :] for i in known for cell in row[i : i + 1])
             if len(known) > most and any(map(_NUMBER.fullmatch, cells)):
