@@ -12,6 +12,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from qkfuse.fuses import RECIPES, Fuses
+from qkfuse.integrations.transformers.record import FIRST_RECIPES
 from qkfuse.lab.experiment import SIZES
 from qkfuse.lab.folder import RESULTS_NAME, read_json
 from qkfuse.lab.results import Result, read_results
@@ -41,8 +42,9 @@ def setting_name(experiment: dict) -> str:
 
 def gather(root: Path) -> dict[str, list[Result]]:
     """By setting. A candidate that became a recipe takes its name, and a run made twice counts once."""
-    names = {fuses: name for name, fuses in RECIPES.items() if name != "pretrain"}
-    names[Fuses.of("qk-norm+z-loss")] = "pretrain"  # as in version 0.1, whose runs these are
+    # These two have the fuses of version 0.1, whose runs these are.
+    first = {"pretrain": Fuses.of("qk-norm+z-loss"), "finetune": Fuses.from_dict(FIRST_RECIPES["finetune"])}
+    names = {fuses: name for name, fuses in {**RECIPES, **first}.items()}
     settings: dict[str, dict] = defaultdict(dict)
     for path in sorted(root.rglob(RESULTS_NAME)):
         runs = settings[setting_name(read_json(path)["experiment"])]
