@@ -4,20 +4,19 @@ python -m study.rescue_pretrained EleutherAI/pythia-14m 80 4    # the steps, and
 """
 
 import logging
-import lzma
 import sys
-from importlib.resources import files
 
 import torch
 import transformers
 
 import qkfuse
+from qkfuse.lab.sources import packaged_text
 
 SAFE_LR, CONTEXT, HELD_OUT = 1e-4, 64, 32
 
 
 def token_rows(name):
-    text = lzma.decompress((files("qkfuse.lab") / "text/python-docs.txt.xz").read_bytes()).decode()
+    text = packaged_text()
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text[300_000:700_000]).input_ids)
     rows = ids[: len(ids) // CONTEXT * CONTEXT].view(-1, CONTEXT)
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]

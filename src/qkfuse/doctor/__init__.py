@@ -3,8 +3,8 @@
 from qkfuse.doctor.advice import Advice
 from qkfuse.doctor.causes import Cause
 from qkfuse.doctor.comparison import comparison_table, conclusion, labels
-from qkfuse.doctor.diagnosis import Diagnosis, Verdict, diagnose
-from qkfuse.doctor.findings import Finding
+from qkfuse.doctor.diagnosis import Diagnosis, diagnose
+from qkfuse.doctor.findings import Finding, Verdict
 
 __all__ = [
     "Advice",

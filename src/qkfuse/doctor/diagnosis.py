@@ -2,70 +2,24 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from qkfuse.doctor.advice import Advice, advise
 from qkfuse.doctor.causes import Cause, find_causes
-from qkfuse.doctor.divergence import (
-    find_bad_start,
-    find_death,
-    find_lasting_rise,
-    find_non_finite,
-    find_slow_rise,
-)
-from qkfuse.doctor.findings import Finding, counted, figure
-from qkfuse.doctor.logits import find_drift, find_overlaps
-from qkfuse.doctor.signals import (
-    find_broken_weights,
-    find_gradient_growth,
-    find_non_finite_signals,
-    last_values,
-    name_the_term,
-)
-from qkfuse.doctor.sound_rises import excuse
-from qkfuse.doctor.spikes import find_guard_actions, find_jumps
-from qkfuse.doctor.stalls import (
-    find_chance_level,
-    find_lost_updates,
-    find_missing_labels,
-    find_not_learning,
-    find_policy_collapse,
-    is_policy_run,
-)
+from qkfuse.doctor.examination import examine
+from qkfuse.doctor.findings import GRAVEST_FIRST, HARMLESS, VERDICTS, Finding, Verdict, counted, figure
+from qkfuse.doctor.signals import last_values
 from qkfuse.doctor.text import listed_findings, printable, wrap
 from qkfuse.doctor.timeline import Timeline
 from qkfuse.errors import InputError
-from qkfuse.rules.spikes import WILD_GRADIENT
 from qkfuse.runlog import Columns, Run, Series
 from qkfuse.runlog.read import read_stages
 from qkfuse.runlog.writer import strict_json
 
-Verdict = Literal["healthy", "spikes", "silent_divergence", "diverged", "stalled", "inconclusive"]
-
-_FEWEST_POINTS = 20
 _MOST_REMARKS = 5
-_HARMLESS = ("hard_batch", "overflow", "empty_batches", "warm_restart", "new_level")
 _NOTED_EVENTS = ("unmeasured", "optimizer_state_lost", "updates_lost")
-_VERDICTS: dict[str, Verdict] = {  # the first kind that a run has decides
-    "divergence": "diverged",
-    "rising_loss": "diverged",
-    "policy_collapse": "stalled",
-    "no_labels": "stalled",
-    "not_learning": "stalled",
-    "spike": "spikes",
-    "non_finite": "spikes",
-    "stopped": "spikes",
-    "rescued": "spikes",
-    "silent_divergence": "silent_divergence",
-    "collapsed_attention": "silent_divergence",
-    "log_z_drift": "silent_divergence",
-    "saturated_cap": "silent_divergence",
-    "gradient_growth": "silent_divergence",
-    "too_short": "inconclusive",
-}
-GRAVEST_FIRST = [*_VERDICTS.values(), "healthy"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,7 +38,7 @@ class Diagnosis:
     @property
     def verdict(self) -> Verdict:
         kinds = {finding.kind for finding in self.findings}
-        return next((verdict for kind, verdict in _VERDICTS.items() if kind in kinds), "healthy")
+        return next((verdict for kind, verdict in VERDICTS.items() if kind in kinds), "healthy")
 
     @property
     def spikes(self) -> int:
@@ -118,7 +72,7 @@ class Diagnosis:
     @property
     def headline(self) -> str:
         """The verdict and its main reason, in a sentence or two."""
-        deciding = next((kind for kind in _VERDICTS if any(f.kind == kind for f in self.findings)), None)
+        deciding = next((kind for kind in VERDICTS if any(f.kind == kind for f in self.findings)), None)
         if deciding is None:
             figures = self.figures
             return (
@@ -209,38 +163,6 @@ def _final(loss: Series) -> float:
     return float(np.median(tail[np.isfinite(tail)]) if np.isfinite(tail[-1]) else tail[-1])
 
 
-def _examine_loss(run: Run, loss: Series) -> list[Finding]:
-    is_policy = is_policy_run(run, loss)
-    unlabelled = find_missing_labels(run)
-    if unlabelled and unlabelled.kind == "no_labels":  # such steps have no loss to judge
-        return [unlabelled]
-    death = find_death(run, loss, is_policy)
-    alive = loss.where(np.isfinite(loss.values) & (loss.values != 0))
-    if death:
-        alive = alive.where(alive.steps < death.step)
-    jumps = find_jumps(run, alive)
-    if is_policy:
-        rise, stall = None, find_policy_collapse(run)
-        jumps = [jump for jump in jumps if (jump.evidence["grad_norm_ratio"] or 0) > WILD_GRADIENT]
-    else:
-        rise, stall = find_lasting_rise(alive), None if death else find_not_learning(run, loss)
-        if not (stall or death or rise):
-            stall = find_lost_updates(run, alive) or find_chance_level(run, alive)
-    jumps = [excuse(run, alive, jump) for jump in jumps]
-    rise = rise and excuse(run, alive, rise)
-    if rise and rise.kind in _HARMLESS:
-        jumps = [jump for jump in jumps if jump.kind != rise.kind]  # one remark is enough
-    elif rise:  # what follows is part of the divergence
-        jumps = [jump for jump in jumps if (jump.evidence.get("recovery") or np.inf) <= rise.step]
-    found = [*filter(None, (rise, death, stall, unlabelled)), *find_non_finite(run, loss), *jumps]
-    if all(finding.kind in _HARMLESS for finding in found):  # or these would only repeat it
-        new_levels = [finding.step for finding in found if finding.kind in ("warm_restart", "new_level")]
-        latest = alive.where(alive.steps >= max(new_levels, default=0))
-        rise = None if is_policy else find_bad_start(alive) or find_slow_rise(latest)
-        found += filter(None, (rise and excuse(run, alive, rise), find_gradient_growth(run)))
-    return [finding if finding.kind in _HARMLESS else name_the_term(run, finding) for finding in found]
-
-
 def diagnose(log: "str | os.PathLike[str] | Run", **columns: str | None) -> Diagnosis:
     """Says what went wrong in a run, and what to do.
 
@@ -267,21 +189,12 @@ def diagnose_stages(log: "str | os.PathLike[str] | Run", **columns: str | None) 
 
 
 def _judge(run: Run) -> Diagnosis:
-    loss = run.training_loss
-    with np.errstate(all="ignore"):  # a diverged loss may be near the largest float
-        found = _examine_loss(run, loss) if loss else []
-    found += [*find_guard_actions(run), *find_drift(run), *find_overlaps(run), *find_non_finite_signals(run)]
-    found += find_broken_weights(run)
-    points = len(loss.steps) if loss else 0
-    if points < _FEWEST_POINTS and not any(finding.kind in _VERDICTS for finding in found):
-        message = f"Too short to judge: {counted(points, 'loss', 'losses')}, of {_FEWEST_POINTS} needed."
-        found.append(Finding("too_short", int(loss.steps[-1]) if loss else 0, message, {"points": points}))
-    found.sort(key=lambda finding: finding.step)
-    findings = [finding for finding in found if finding.kind not in _HARMLESS]
-    harmless = [finding for finding in found if finding.kind in _HARMLESS]
+    found = examine(run)
+    findings = [finding for finding in found if finding.kind not in HARMLESS]
+    harmless = [finding for finding in found if finding.kind in HARMLESS]
     timeline = Timeline(run, findings)
     troubles = [
-        finding for finding in findings if _VERDICTS.get(finding.kind, "inconclusive") != "inconclusive"
+        finding for finding in findings if VERDICTS.get(finding.kind, "inconclusive") != "inconclusive"
     ]
-    causes = find_causes(timeline, troubles, lambda finding: GRAVEST_FIRST.index(_VERDICTS[finding.kind]))
+    causes = find_causes(timeline, troubles, lambda finding: GRAVEST_FIRST.index(VERDICTS[finding.kind]))
     return Diagnosis(run, findings, harmless, causes, *advise(timeline, causes))

@@ -1,9 +1,30 @@
-"""`Finding`, and how findings write their numbers."""
+"""`Finding`, the verdict that each kind gives, and how findings write their numbers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+Verdict = Literal["healthy", "spikes", "silent_divergence", "diverged", "stalled", "inconclusive"]
+
+VERDICTS: dict[str, Verdict] = {  # the first kind that a run has decides
+    "divergence": "diverged",
+    "rising_loss": "diverged",
+    "policy_collapse": "stalled",
+    "no_labels": "stalled",
+    "not_learning": "stalled",
+    "spike": "spikes",
+    "non_finite": "spikes",
+    "stopped": "spikes",
+    "rescued": "spikes",
+    "silent_divergence": "silent_divergence",
+    "collapsed_attention": "silent_divergence",
+    "log_z_drift": "silent_divergence",
+    "saturated_cap": "silent_divergence",
+    "gradient_growth": "silent_divergence",
+    "too_short": "inconclusive",
+}
+GRAVEST_FIRST = [*VERDICTS.values(), "healthy"]
+HARMLESS = ("hard_batch", "overflow", "empty_batches", "warm_restart", "new_level")
 UNSTABLE = ("spike", "divergence", "non_finite", "stopped", "rising_loss", "gradient_growth")
 """The kinds that show in the loss or the gradient norm."""
 

@@ -191,12 +191,8 @@ def _of_drift(timeline: Timeline, finding: Finding) -> Origin:
 def _unsettled(timeline: Timeline, finding: Finding) -> Origin:
     """What can still be told."""
     evidence, series = finding.message, timeline.run.series
-    if (
-        finding.kind == "divergence"
-        and timeline.loss
-        and "grad_norm" in series
-        and "loss_scale" not in series
-    ):
+    has_plain_gradient = "grad_norm" in series and "loss_scale" not in series
+    if finding.kind == "divergence" and timeline.loss and has_plain_gradient:
         loss, norm = timeline.loss.values[-1], series["grad_norm"].values[-1]
         if loss and np.isfinite(loss) and not np.isfinite(norm) and "peak" not in finding.evidence:
             return Origin("backward_nan", finding.step, None, f"{evidence} The loss stays finite.")

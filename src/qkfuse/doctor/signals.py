@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from qkfuse.doctor.findings import Finding, counted, figure, sentence
 from qkfuse.runlog import Run
@@ -45,12 +46,8 @@ def find_broken_weights(run: Run) -> Iterator[Finding]:
     """A weight that no batch reads can be NaN under a finite loss."""
     event = next((each for each in run.events if each.kind in ("bad_weights", "non_finite_weights")), None)
     if event:
-        evidence = {
-            "series": "weights",
-            "where": event.data.get("where"),
-            "count": 1,
-            "last_step": event.step,
-        }
+        where = event.data.get("where")
+        evidence = {"series": "weights", "where": where, "count": 1, "last_step": event.step}
         yield Finding("non_finite", event.step, sentence(event.message), evidence)
 
 
@@ -64,9 +61,7 @@ def find_gradient_growth(run: Run) -> Finding | None:
         return None
     # A high quantile, since small batches have very uneven gradients.
     usual = min(float(np.quantile(values[: max(len(values) // part, 5)], 0.95)) for part in (2, 5))
-    is_high = np.lib.stride_tricks.sliding_window_view(values > _GRADIENT_GROWTH * usual, _GROWN_POINTS).all(
-        1
-    )
+    is_high = sliding_window_view(values > _GRADIENT_GROWTH * usual, _GROWN_POINTS).all(1)
     if not is_high.any():
         return None
     step, peak = int(steps[is_high.argmax()]), float(values.max())
@@ -78,14 +73,12 @@ def name_the_term(run: Run, finding: Finding) -> Finding:
     """Adds which term took the loss up, if it was not the main one."""
     if "peak_step" not in finding.evidence:
         return finding
-    step, rise = (
-        np.array([finding.evidence["peak_step"]]),
-        finding.evidence["peak"] - finding.evidence["baseline"],
-    )
+    step = np.array([finding.evidence["peak_step"]])
+    rise = finding.evidence["peak"] - finding.evidence["baseline"]
     if auxiliary := run.series.get("aux_loss"):
         name, term = run.columns.get("aux_loss", "aux_loss"), auxiliary.at(step)[0]
         earlier = auxiliary.values[auxiliary.steps < finding.step]
-    elif main := run.series.get("cross_entropy") or run.series.get("loss/cross_entropy"):
+    elif main := run.cross_entropy:
         before = main.where(main.steps < finding.step)
         total = run.series.get("loss", main).at(before.steps)
         # The loop may have scaled the cross-entropy on its way into the loss.

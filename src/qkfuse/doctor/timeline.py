@@ -14,9 +14,7 @@ from qkfuse.runlog import Event, Run, Series
 
 JUST_BEFORE = 20  # steps
 _UNTRAINED_LOSS = 4.0  # an untrained model starts near log(vocabulary): 4.2 for 65 characters
-_UNTRAINED_ENTROPY = (
-    0.75  # of the most that a head can have. New heads are near 1, and trained ones near 0.5.
-)
+_UNTRAINED_ENTROPY = 0.75  # of the most that a head can have: new heads are near 1, trained ones near 0.5
 _LOST_SHARE = 0.002  # of the second moments. Under sound updates none falls faster than by β2 a step.
 _STALE = 3.0  # times what the gradient's own growth explains
 _FEW = 5  # steps
@@ -149,7 +147,7 @@ class Timeline:
 
     def growing_term(self, step: int) -> Sign | None:
         """By `step`, the loss has moved far from the cross-entropy, up or down."""
-        main = self.run.series.get("cross_entropy") or self.run.series.get("loss/cross_entropy")
+        main = self.run.cross_entropy
         if main is None or self.loss is None or len((main := main.until(step).finite()).steps) < 2 * _FEW:
             return None
         main = main.where(np.r_[:_FEW, -_FEW:0])

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from qkfuse.doctor.comparison import CLEAR_GAP, Entry, ranking
-from qkfuse.doctor.diagnosis import GRAVEST_FIRST
-from qkfuse.doctor.findings import counted, figure, listed
+from qkfuse.doctor.findings import GRAVEST_FIRST, counted, figure, listed
 from qkfuse.fuses import Fuses
 from qkfuse.lab.experiment import RESCUE
 from qkfuse.lab.results import Result, perplexity

@@ -67,10 +67,7 @@ def follow(
                     with staged(stamp_file) as draft:
                         draft.write_text(f'sawStamp("{stamp}");\n', encoding="utf-8")
                 news = f"{page}: {', '.join(each.verdict.replace('_', ' ') for each in diagnoses)}"
-            except (
-                InputError,
-                FileNotFoundError,
-            ) as error:  # the run may not have begun, or is moving a file
+            except (InputError, FileNotFoundError) as error:  # the run has not begun, or is moving a file
                 news = f"Waiting: {error}"
                 for log in logs.values():
                     log.sizes = []

@@ -34,7 +34,7 @@ def incident_views(runs: Mapping[str, Diagnosis], decode: Decode | None) -> list
 
 def _view(label: str, run: Run, event: Event, decode: Decode | None) -> Chart:
     facts = event.data["incident"]
-    window = facts["window"]
+    window, file = facts["window"], facts.get("batch_file")
     curves = {title: window["scalars"].get(name) for name, title in _CURVES.items()}
     rows = [] if weights_are_damaged(facts) else facts.get("rows") or []  # then any row would have failed
     return {
@@ -43,10 +43,8 @@ def _view(label: str, run: Run, event: Event, decode: Decode | None) -> Chart:
         "rows": rows,
         "rank": facts["rank"],
         "micro_batch": facts["micro_batch"],
-        "file": facts.get("batch_file"),
-        "texts": _texts(run, facts["batch_file"], rows, decode)
-        if decode and rows and facts["batch_file"]
-        else {},
+        "file": file,
+        "texts": _texts(run, file, rows, decode) if decode and rows and file else {},
         "steps": window["steps"],
         "curves": {title: as_numbers(np.array(values, float)) for title, values in curves.items() if values},
         **_gradient_growth(window),

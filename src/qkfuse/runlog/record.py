@@ -145,6 +145,7 @@ class _Replay:
                 heads.setdefault(layer, {})[name] = column.series(column.width)
         series = {name: column.series() for name, column in self.scalars.items() if column.steps}
         name = str(self.header.metadata.get("name") or run_name(path))
+        notes = [f"Damaged lines that were left out: {self.damaged_lines:,}."] if self.damaged_lines else []
         return Run(
             name=name,
             series=series,
@@ -153,9 +154,7 @@ class _Replay:
             events=list(self.events),
             header=self.header,
             source=str(path),
-            notes=[f"Damaged lines that were left out: {self.damaged_lines:,}."]
-            if self.damaged_lines
-            else [],
+            notes=notes,
         )
 
 

@@ -101,6 +101,11 @@ class Run:
             return loss or self.series.get("cross_entropy")
         return Series(loss.steps, loss.values - np.nan_to_num(z_loss.at(loss.steps), posinf=0, neginf=0))
 
+    @property
+    def cross_entropy(self) -> Series | None:
+        """The loss's main term, from the model or from the script."""
+        return self.series.get("cross_entropy") or self.series.get("loss/cross_entropy")
+
     def over_heads(self, statistic: str, *, lowest: bool = False) -> Series | None:
         """The highest (or lowest) value of a statistic over all layers and heads, at each sampled step."""
         layers = [layer[statistic] for layer in self.heads.values() if statistic in layer]

@@ -132,15 +132,8 @@ class RecordWriter:
         if self._resumed_at is not None:
             step, header = self._resumed_at, self._header_line()
             now = {key: header[key] for key in ("total_steps", "dtype", "layers", "fuses", "plan")}
-            self._append(
-                {
-                    "rewind": step,
-                    "cause": "resume",
-                    "at": step,
-                    "message": f"Resumed after step {step}.",
-                    **now,
-                }
-            )
+            message = f"Resumed after step {step}."
+            self._append({"rewind": step, "cause": "resume", "at": step, "message": message, **now})
 
     def _take_over(self) -> int:
         """Returns the size of the record to append to."""
@@ -158,15 +151,13 @@ class RecordWriter:
 
     def _died_as(self, found: dict[str, Any]) -> bool:
         """Whether the record on disk is of a run like this one, which never reached its last step."""
-        same = Fuses.from_dict(found["fuses"]) == self.header.fuses and len(found["layers"]) == len(
-            self.header.layers
-        )
+        same = Fuses.from_dict(found["fuses"]) == self.header.fuses
+        same &= found["metadata"] == strict_json(self.header.metadata)
+        same &= len(found["layers"]) == len(self.header.layers)
         with self.path.open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
             finished = f'\n{{"step":{found["total_steps"]},'.encode() in file.read()
-        return self._replaces_finished or (
-            same and not finished and found["metadata"] == strict_json(self.header.metadata)
-        )
+        return self._replaces_finished or (same and not finished)
 
     def _taken(self) -> RunError:
         return RunError(

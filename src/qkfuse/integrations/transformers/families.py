@@ -98,7 +98,7 @@ def find_model(wrapped: object) -> PreTrainedModel:
             return module
     raise InputError(
         f"{type(wrapped).__name__} is not a transformers model. "
-        "A hand-written model uses qkfuse.nn.Attention and qkfuse.nn.HeadLoss instead."
+        "For any other model, use qkfuse.install and qkfuse.stock_state_dict."
     )
 
 

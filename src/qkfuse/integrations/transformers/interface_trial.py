@@ -99,12 +99,10 @@ def _is_softmax(
     scale, mask = _LOUD_LOGIT * q.shape[-1] ** -0.5, None if mask is None else mask.float()
     ours = ops.attention(q, k, v, causal=False, mask=mask, scale=scale, softcap=kwargs.get("softcap"))
     try:
-        own = eager_kernel(module)(module, q, k, v, mask, dropout=0.0, scaling=scale, **kwargs)[0].transpose(
-            1, 2
-        )
+        own = eager_kernel(module)(module, q, k, v, mask, dropout=0.0, scaling=scale, **kwargs)[0]
     except RuntimeError:  # it uses weights of the module, which are in half precision
         return False
-    error = (ours - own).abs().amax(-1)
+    error = (ours - own.transpose(1, 2)).abs().amax(-1)
     if mask is not None:  # kernels differ on a query that sees no key
         error = error * (mask > HIDDEN_SCORE).any(-1)
     return bool(error.max() <= _TOLERANCE)

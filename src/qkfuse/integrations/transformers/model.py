@@ -243,9 +243,8 @@ class FusedModel(Tapped, StateEvents):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if (
-            installation := vars(self).get("qkfuse_installation")
-        ) is None:  # ZeRO-3 marks it before `__init__`
+        installation = vars(self).get("qkfuse_installation")
+        if installation is None:  # ZeRO-3 sets attributes before `__init__`
             return
         if name == "peft_config":  # the last thing that PEFT does to a model
             _adapters().join_adapter(self, installation.layers.values())
@@ -296,9 +295,7 @@ def source_of(model: PreTrainedModel) -> str:
 def refit(model: PreTrainedModel, record: Record) -> ModelInstallation:
     """Install stored fuses. The config may have been edited since, so a listed family is read again."""
     traits = read_traits(model) if record.listed else record.traits
-    if (
-        traits.task is not None and model.get_output_embeddings() is None
-    ):  # a language model's checkpoint, opened as a classifier
+    if model.get_output_embeddings() is None:  # as for a language model that is opened as a classifier
         traits = replace(traits, task=None)
     return ModelInstallation(model, replace(record, traits=traits, model_class=type(model).__name__))
 

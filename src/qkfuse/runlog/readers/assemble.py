@@ -65,7 +65,7 @@ def _run(
             logged = Series(steps[own].astype(np.int64), frame[chosen[role]].to_numpy()[own])
             # A progress bar is redrawn with the last step's loss, so its repeats are no micro-batches.
             merged = logged if chosen["step"] == PROGRESS else merge_repeats(logged)
-            series[role], restarts = in_order(*merged)
+            series[role], restarts = in_order(merged)
             columns[role] = shown(chosen[role])
             if role == "loss" and merged is not logged:
                 notes.append("Each step has several losses (ranks or micro-batches): their mean is judged.")

@@ -27,6 +27,7 @@ _NAME = re.compile(
         ["']?\s*(?P<sign>[:=]?)\s*(?:tensor\(|np\.float\d+\(|["'\[(\#])?\s*$""",
     re.VERBOSE,
 )
+_UNIT = re.compile(r"^[\w/%]+")
 _SPLIT_WORD = re.compile(rf"(?<![\w/.-])(?:({VALIDATION})|{TRAINING})(?![\w/.-])", re.IGNORECASE)
 _COUNTER = re.compile(r"(?<!/)\0 ?/ *\0(?!/| \0:\0)|^\0(?: \||it \[)")  # and not a date
 _SPLIT_IN_BRACKETS = re.compile(rf"(?<=\w)\((?:{VALIDATION}|{TRAINING})\)", re.IGNORECASE)  # Epoch(train)
@@ -46,9 +47,8 @@ def _fields(layout: str) -> dict[str, int]:
     for position, value in enumerate(_VALUE.finditer(layout)):
         before = layout[start : value.start()]
         # A unit that touches the number before, as in `12ms`, is no part of this name.
-        named = _NAME.search(
-            re.sub(r"^[\w/%]+" if start else "^", "", _SPLIT_IN_BRACKETS.sub("", before))[-100:]
-        )
+        words = _UNIT.sub("", before) if start else before
+        named = _NAME.search(_SPLIT_IN_BRACKETS.sub("", words)[-100:])
         if value[0] != "\0" and re.match(r" [a-z]+s:", layout[value.end() :]):
             continue  # a word, as in `nan iterations: 0`
         start = value.end()

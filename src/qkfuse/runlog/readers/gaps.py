@@ -62,12 +62,10 @@ def restore_empty_losses(sheet: Sheet, frame: pl.DataFrame, chosen: dict[str, st
     last_step = step.filter(loss.is_not_null()).max()
     is_lost = is_training & (step > last_step)
     earlier = step.filter(is_training & (step <= last_step))
-    counts = frame.select(lost=is_lost.sum(), steps=earlier.n_unique(), losses=loss.count()).row(
-        0, named=True
-    )
-    if counts["lost"] < 3 or counts["losses"] < 0.95 * counts["steps"]:
+    lost, steps, losses = frame.select(lost=is_lost.sum(), steps=earlier.n_unique(), n=loss.count()).row(0)
+    if lost < 3 or losses < 0.95 * steps:
         return frame
-    sheet.notes.append(f"The empty cells that end {chosen['loss']!r} were read as NaN: {counts['lost']:,}.")
+    sheet.notes.append(f"The empty cells that end {chosen['loss']!r} were read as NaN: {lost:,}.")
     return frame.with_columns(pl.when(is_lost).then(float("nan")).otherwise(loss).alias(chosen["loss"]))
 
 

@@ -34,9 +34,8 @@ def is_json_lines(lines: list[str]) -> bool:
     content = _content(lines)
     if len(content) < 2 or content[0].startswith("["):
         return False
-    return sum(line.startswith('{"') and _parse_row(line) is not None for line in content) > 0.45 * len(
-        content
-    )
+    objects = sum(line.startswith('{"') and _parse_row(line) is not None for line in content)
+    return objects > 0.45 * len(content)
 
 
 def is_json_document(lines: list[str]) -> bool:

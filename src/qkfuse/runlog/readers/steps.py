@@ -110,10 +110,15 @@ def _unnamed_epochs(steps: np.ndarray, losses: np.ndarray) -> np.ndarray:
     return starts if abs(went_on - ended) < abs(went_on - began) else starts[:0]
 
 
+def _is_unsorted(steps: np.ndarray) -> bool:
+    """Whether the rows are sorted by something else. Restarts are far rarer."""
+    return bool((np.diff(steps) < 0).sum() > len(steps) / 4)
+
+
 def stage_starts(steps: np.ndarray, shortest: int) -> np.ndarray:
     """The rows at which the steps start again from the beginning: a new stage or trial, not a resume."""
     went_back = np.flatnonzero(np.diff(steps) < 0) + 1
-    if not len(went_back) or (shortest > 1 and len(went_back) > len(steps) / 4):  # or not sorted by step
+    if not len(went_back) or (shortest > 1 and _is_unsorted(steps)):
         return went_back[:0]
     first, second = np.unique(steps)[:2]
     starts = went_back[steps[went_back] <= (second if first == 0 else first)]
@@ -125,7 +130,7 @@ def stage_starts(steps: np.ndarray, shortest: int) -> np.ndarray:
 def merge_repeats(logged: Series) -> Series:
     """Where most steps are logged several times in a row, their mean. One NaN makes it NaN."""
     steps, values = logged
-    if (np.diff(steps) < 0).sum() > len(steps) / 4:
+    if _is_unsorted(steps):
         steps, values = logged.where(np.argsort(steps, kind="stable"))
     firsts = np.flatnonzero(np.diff(steps, prepend=steps[0] - 1))
     if len(firsts) > 0.6 * len(steps) or len(firsts) < 3:
@@ -133,10 +138,8 @@ def merge_repeats(logged: Series) -> Series:
     return Series(steps[firsts], np.add.reduceat(values, firsts) / np.diff(firsts, append=len(steps)))
 
 
-def in_order(steps: np.ndarray, values: np.ndarray) -> tuple[Series, np.ndarray]:
+def in_order(logged: Series) -> tuple[Series, np.ndarray]:
     """The series with each step once, and the steps that the log went back to."""
-    went_back = np.flatnonzero(np.diff(steps) < 0) + 1
-    if len(went_back) > len(steps) / 4:  # sorted by something else, not restarted
-        order = np.argsort(steps, kind="stable")
-        steps, values, went_back = steps[order], values[order], went_back[:0]
-    return Series(steps, values).where(surviving(steps)), steps[went_back]
+    if _is_unsorted(logged.steps):
+        logged = logged.where(np.argsort(logged.steps, kind="stable"))
+    return logged.where(surviving(logged.steps)), logged.steps[1:][np.diff(logged.steps) < 0]
