@@ -24,7 +24,7 @@ def pretrain(folder, tokenizer):
 
 
 def fine_tuner(model, tokenizer, folder, steps):
-    """Learns a few passages by heart, at a rate that climbs too high."""
+    """Learns a few passages by heart, at a learning rate that climbs too high."""
     args = transformers.TrainingArguments(
         **settings(folder, steps, 0.1) | {"logging_steps": 1},
         warmup_steps=0.85,
@@ -50,7 +50,7 @@ def main():
     diagnosis = qkfuse.diagnose(out / "stock")
     print(diagnosis, qkfuse.hf.inspect(out / "stock"), sep="\n\n")
 
-    # 3. Go back to a checkpoint from before the logits grew, with a fuse. Data and rate stay the same.
+    # 3. Go back to a checkpoint from before the logits grew, with a fuse. Nothing else changes.
     model = transformers.AutoModelForCausalLM.from_pretrained(out / "base")
     print(qkfuse.install(model, args.recipe))
     trainer = fine_tuner(model, tokenizer, out / "fused", args.steps)
