@@ -180,7 +180,7 @@ def test_a_tensorboard_export_is_named_by_its_file(tmp_path):
 
 
 def write_events(path, values, tensor=False):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         writer = RecordWriter(file)
         for step, x in values.items():

@@ -11,7 +11,7 @@ from qkfuse.files import staged
 from qkfuse.report import write_report
 from qkfuse.report.incidents import Decode
 from qkfuse.runlog import find_logs
-from qkfuse.runlog.locate import is_pipe
+from qkfuse.runlog.locate import event_files, is_pipe
 from qkfuse.runlog.record import RecordReader, is_record
 
 _LEAST_PAUSE = 3.0  # seconds
@@ -29,7 +29,7 @@ class _Log:
 
     def refresh(self) -> bool:
         """Returns whether it had changed."""
-        files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
+        files = event_files(self.path)  # a log is one file, or a folder of TensorBoard's
         sizes = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
         if sizes == self.sizes:
             return False
