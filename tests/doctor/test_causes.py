@@ -75,6 +75,14 @@ def test_what_came_just_before_a_spike_is_its_cause(tmp_path, logits_grow_at, lr
     assert names(run) == expected
 
 
+@pytest.mark.parametrize("ends_at", [300, 395])
+def test_a_decay_that_runs_past_zero_is_the_cause_of_the_rise_that_follows(ends_at):
+    loss = falling_loss() + np.maximum(STEP - 400, 0) / 20
+    (cause,) = diagnose(run_of(loss, lr=1e-3 * (1 - STEP / ends_at))).causes
+    assert cause.cause == "learning_rate"
+    assert cause.evidence.startswith("The learning rate was negative at step")
+
+
 @pytest.mark.parametrize(
     ("run", "cause", "offers_qk_norm"),
     [

@@ -21,7 +21,7 @@ _FIXES = {
         "checkpoint before this."
     ),
     "learning_rate/jump": (
-        "Go back to a checkpoint from before the jump, and mend the schedule. After a resume, load the "
+        "Go back to a checkpoint from before that, and mend the schedule. After a resume, load the "
         "scheduler's state with the optimizer's."
     ),
     "learning_rate/rescued": "Give the next run the learning rate that this one ended with.",

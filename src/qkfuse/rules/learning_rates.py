@@ -12,10 +12,12 @@ _FIRST_STEP = 4  # any warm-up begins with large ratios
 def describe_jump(
     steps: Sequence[int] | np.ndarray, rates: Sequence[float] | np.ndarray
 ) -> tuple[int, str] | None:
-    """The step of the first jump among these points, and the jump in words."""
+    """The step of the first jump among these points, and the jump in words. Going below 0 is one too."""
     steps, rates = np.asarray(steps), np.asarray(rates, dtype=float)
     keep = (steps >= _FIRST_STEP) & np.isfinite(rates)
     steps, rates = steps[keep], rates[keep]
+    if len(negative := np.flatnonzero(rates < 0)):  # as when a linear decay runs past its end
+        return int(steps[negative[0]]), f"was negative at step {steps[negative[0]]}"
     slopes = rates / steps
     jumps = np.flatnonzero(slopes > _JUMP * np.minimum.accumulate(slopes))
     if not len(jumps):
