@@ -42,6 +42,7 @@ def test_the_default_rate_suits_the_model():
         ({"independent_decay": 0.1}, "times the peak learning rate"),
         ({"fuses": {"../up": Fuses()}}, "cannot name"),
         ({"fuses": {"qk-norm": Fuses()}}, "cannot name"),
+        ({"fuses": {"rescue": Fuses(qk_norm=True)}}, "cannot name"),
     ],
 )
 def test_a_bad_setting_is_refused_with_its_cause(settings, cause):

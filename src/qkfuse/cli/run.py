@@ -7,15 +7,16 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 from qkfuse.errors import InputError, QkfuseError, check_count
 from qkfuse.fuses import Fuses
 from qkfuse.integrations.script import verdict
 from qkfuse.integrations.script.launch import Launch
+from qkfuse.rules.spikes import OnSpike
 
 SUMMARY = "Run a training script as it is: record it, skip its NaN steps, and end with the verdict."
-ON_SPIKE = ("record", "skip", "stop", "rollback", "rescue")
+ON_SPIKE = get_args(OnSpike)
 
 
 def run(arguments: list[str], *, replace_process: bool) -> NoReturn:

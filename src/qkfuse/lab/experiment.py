@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from qkfuse.errors import InputError, check_number, unknown_name
 from qkfuse.fuses import RECIPES, Fuses
+from qkfuse.rules.spikes import OnSpike
 
 
 class DecoderSize(NamedTuple):
@@ -29,7 +30,7 @@ _CHOICES = {
     "size": (None, *SIZES),
     "dtype": tuple(DTYPES),
     "token_dtype": (None, "uint16", "uint32"),
-    "on_spike": ("record", "skip", "stop", "rollback", "rescue"),
+    "on_spike": get_args(OnSpike),
     "parallel": (None, "ddp", "fsdp"),
     "backend": ("auto", "reference", "cpu", "stock", "flex", "triton"),
 }
@@ -105,7 +106,7 @@ class Experiment:
     """The share of each matrix that a step at the peak learning rate takes away, whatever that is."""
     betas: tuple[float, float] = (0.9, 0.95)
     clip: float = 1.0
-    on_spike: Literal["record", "skip", "stop", "rollback", "rescue"] = "record"
+    on_spike: OnSpike = "record"
     eval_every: int = 1000
     eval_tokens: int = 32_768
 
@@ -153,7 +154,7 @@ class Experiment:
 
     def _check_arms(self) -> None:
         for name in self.fuses:
-            if name in RECIPES or not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
+            if name in (*RECIPES, RESCUE) or not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
                 raise InputError(
                     f"{name!r} cannot name your own fuses. It names a folder too: use lower-case letters, "
                     "digits, '.', '_' and '-', and not the name of a built-in recipe."

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 Judgement = Literal["quiet", "hard_batch", "spike", "non_finite"]
+OnSpike = Literal["record", "skip", "stop", "rollback", "rescue"]
 
 CALM_GRADIENT = 2.0  # times the usual gradient norm
 WILD_GRADIENT = 10.0
