@@ -47,8 +47,7 @@ def main():
     fine_tuner(model, tokenizer, out / "stock", args.steps).train()
 
     # 2. The Trainer's log says when it went wrong, and its checkpoints say why.
-    diagnosis = qkfuse.diagnose(out / "stock")
-    print(diagnosis, qkfuse.hf.inspect(out / "stock"), sep="\n\n")
+    print(qkfuse.diagnose(out / "stock"), qkfuse.hf.inspect(out / "stock"), sep="\n\n")
 
     # 3. Go back to a checkpoint from before the logits grew, with a fuse. Nothing else changes.
     model = transformers.AutoModelForCausalLM.from_pretrained(out / "base")

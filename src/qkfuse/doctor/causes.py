@@ -1,11 +1,11 @@
 """From findings to their causes. Trouble that begins while earlier trouble lasts has that one's cause."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from qkfuse.doctor.findings import Finding, sentence
+from qkfuse.doctor.findings import GRAVEST_FIRST, VERDICTS, Finding, sentence
 from qkfuse.doctor.fixes import fix_for
 from qkfuse.doctor.origins import Origin, explain_finding, is_drift, onset
 from qkfuse.doctor.timeline import Timeline
@@ -36,15 +36,11 @@ class Cause:
         return {name: getattr(self, name) for name in ("cause", "step", "where", "evidence", "fix")}
 
 
-def find_causes(
-    timeline: Timeline, troubles: Sequence[Finding], rank: Callable[[Finding], int]
-) -> list[Cause]:
-    """Each cause once. That of the gravest trouble, which has the lowest `rank`, comes first."""
-    explained = sorted(
-        _explained(timeline, troubles), key=lambda pair: (rank(pair[0]), not _is_known(pair[1]))
-    )
+def find_causes(timeline: Timeline) -> list[Cause]:
+    """Each cause once. That of the gravest trouble comes first."""
+    troubles = [each for each in timeline.findings if each.kind in VERDICTS and each.kind != "too_short"]
     firsts: dict[str, Origin] = {}
-    for _, origins in explained:
+    for _, origins in sorted(_explained(timeline, troubles), key=lambda pair: _rank(*pair)):
         for origin in origins:
             if origin.cause != "unknown" or not firsts:
                 firsts.setdefault(origin.cause, origin)
@@ -54,8 +50,8 @@ def find_causes(
     ]
 
 
-def _is_known(origins: list[Origin]) -> bool:
-    return origins[0].cause != "unknown"
+def _rank(finding: Finding, origins: list[Origin]) -> tuple[int, bool]:
+    return GRAVEST_FIRST.index(VERDICTS[finding.kind]), origins[0].cause == "unknown"
 
 
 def _explained(timeline: Timeline, troubles: Sequence[Finding]) -> Iterator[tuple[Finding, list[Origin]]]:

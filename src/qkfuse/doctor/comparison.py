@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from qkfuse.doctor.diagnosis import Diagnosis
 from qkfuse.doctor.findings import figure, listed
@@ -69,12 +70,16 @@ def labels(diagnoses: Sequence[Diagnosis]) -> list[str]:
     return [f"{names[index]} ({index + 1})" if uses[name] > 1 else name for index, name in enumerate(longer)]
 
 
+def _loss_text(loss: float) -> str:
+    return f"{loss:.3f}" if abs(loss) < 1000 else figure(loss)
+
+
 def comparison_table(diagnoses: Sequence[Diagnosis]) -> list[dict[str, str]]:
     """A row of text for each run. A figure that no run has gets no column."""
-    formats = {
+    formats: dict[str, tuple[str, Callable[[Any], str]]] = {
         "last_step": ("steps", "{:,}".format),
-        "final_loss": ("loss", lambda value: f"{value:.3f}" if abs(value) < 1000 else figure(value)),
-        "val_loss": ("val loss", lambda value: f"{value:.3f}" if abs(value) < 1000 else figure(value)),
+        "final_loss": ("loss", _loss_text),
+        "val_loss": ("val loss", _loss_text),
         "max_logit": ("max logit", figure),
         "lowest_entropy": ("lowest entropy", "{:.2f}".format),
     }

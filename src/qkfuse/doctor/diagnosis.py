@@ -37,8 +37,13 @@ class Diagnosis:
 
     @property
     def verdict(self) -> Verdict:
+        return VERDICTS.get(self._deciding_kind, "healthy")
+
+    @property
+    def _deciding_kind(self) -> str:
+        """The gravest kind of finding. Empty for a healthy run."""
         kinds = {finding.kind for finding in self.findings}
-        return next((verdict for kind, verdict in VERDICTS.items() if kind in kinds), "healthy")
+        return next((kind for kind in VERDICTS if kind in kinds), "")
 
     @property
     def spikes(self) -> int:
@@ -72,8 +77,7 @@ class Diagnosis:
     @property
     def headline(self) -> str:
         """The verdict and its main reason, in a sentence or two."""
-        deciding = next((kind for kind in VERDICTS if any(f.kind == kind for f in self.findings)), None)
-        if deciding is None:
+        if not (deciding := self._deciding_kind):
             figures = self.figures
             return (
                 f"No spike or divergence from step {figures['first_step']} to {figures['last_step']}. "
@@ -188,13 +192,11 @@ def diagnose_stages(log: "str | os.PathLike[str] | Run", **columns: str | None) 
     return [stage for stage in stages if stage.verdict != "inconclusive"] or stages[-1:]
 
 
+@np.errstate(all="ignore")  # a diverged run may hold any value
 def _judge(run: Run) -> Diagnosis:
     found = examine(run)
     findings = [finding for finding in found if finding.kind not in HARMLESS]
     harmless = [finding for finding in found if finding.kind in HARMLESS]
     timeline = Timeline(run, findings)
-    troubles = [
-        finding for finding in findings if VERDICTS.get(finding.kind, "inconclusive") != "inconclusive"
-    ]
-    causes = find_causes(timeline, troubles, lambda finding: GRAVEST_FIRST.index(VERDICTS[finding.kind]))
+    causes = find_causes(timeline)
     return Diagnosis(run, findings, harmless, causes, *advise(timeline, causes))

@@ -36,8 +36,7 @@ _FEWEST_POINTS = 20
 def examine(run: Run) -> list[Finding]:
     """In the order of their steps, harmless ones too."""
     loss = run.training_loss
-    with np.errstate(all="ignore"):  # a diverged loss may be near the largest float
-        found = _examine_loss(run, loss) if loss else []
+    found = _examine_loss(run, loss) if loss else []
     found += [*find_guard_actions(run), *find_drift(run), *find_overlaps(run), *find_non_finite_signals(run)]
     found += find_broken_weights(run)
     points = len(loss.steps) if loss else 0

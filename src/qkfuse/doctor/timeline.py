@@ -89,9 +89,8 @@ class Timeline:
         yield 0, near
         for name, own in self.run.series.items():
             if name.startswith("lr/") and name[3:].isdecimal():
-                with np.errstate(all="ignore"):
-                    ratios = np.append(1.0, own.values / lr.at(own.steps))
-                    rates = near.values * ratios[np.searchsorted(own.steps, near.steps, side="right")]
+                ratios = np.append(1.0, own.values / lr.at(own.steps))
+                rates = near.values * ratios[np.searchsorted(own.steps, near.steps, side="right")]
                 yield int(name[3:]), Series(near.steps, rates)
 
     def highest_learning_rate(self, step: int) -> float | None:
@@ -152,13 +151,12 @@ class Timeline:
             return None
         main = main.where(np.r_[:_FEW, -_FEW:0])
         total = self.loss.at(main.steps)
-        with np.errstate(all="ignore"):
-            # The first steps do not show whether the loop adds to the cross-entropy, or scales it.
-            for scale in (np.median(total[:_FEW] / main.values[:_FEW]), 1.0):
-                rest = total - scale * main.values
-                least = max(_TERM_GROWTH * np.abs(rest[:_FEW]).max(), _TERM_SHARE * scale * main.values[-1])
-                if not abs(np.median(rest[_FEW:])) > least:
-                    return None
+        # The first steps do not show whether the loop adds to the cross-entropy, or scales it.
+        for scale in (np.median(total[:_FEW] / main.values[:_FEW]), 1.0):
+            rest = total - scale * main.values
+            least = max(_TERM_GROWTH * np.abs(rest[:_FEW]).max(), _TERM_SHARE * scale * main.values[-1])
+            if not abs(np.median(rest[_FEW:])) > least:
+                return None
         first, now = figure(rest[0]), figure(rest[-1])
         return Sign(step, f"a term beside the cross-entropy had gone from {first} to {now} by step {step}")
 

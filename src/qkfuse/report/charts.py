@@ -31,6 +31,10 @@ class _Panel(NamedTuple):
     """Whether a single value is drawn. A closing validation loss, for one, is no curve."""
 
 
+def _scalar(name: str) -> Callable[[Run], Series | None]:
+    return lambda run: run.series.get(name)
+
+
 def _changing(name: str) -> Callable[[Run], Series | None]:
     def series(run: Run) -> Series | None:
         found = run.series.get(name)
@@ -59,20 +63,12 @@ _PANELS = (
         "In nats. Near 0, a head reads one token.",
         lambda run: run.over_heads("entropy", lowest=True),
     ),
-    _Panel("Log Z", "The log of the output softmax's denominator.", lambda run: run.series.get("log_z")),
-    _Panel(
-        "Deviation of log Z", "Its standard deviation over tokens.", lambda run: run.series.get("log_z_std")
-    ),
-    _Panel(
-        "Gradient norm", "Before clipping.", lambda run: run.series.get("grad_norm"), log=True, noisy=True
-    ),
-    _Panel("Validation loss", "", lambda run: run.series.get("val_loss"), log=True),
-    _Panel("Learning rate", "", lambda run: run.series.get("lr")),
-    _Panel(
-        "Scale factor",
-        "A multiple of the model's own attention scale.",
-        _changing("scale_factor"),
-    ),
+    _Panel("Log Z", "The log of the output softmax's denominator.", _scalar("log_z")),
+    _Panel("Deviation of log Z", "Its standard deviation over tokens.", _scalar("log_z_std")),
+    _Panel("Gradient norm", "Before clipping.", _scalar("grad_norm"), log=True, noisy=True),
+    _Panel("Validation loss", "", _scalar("val_loss"), log=True),
+    _Panel("Learning rate", "", _scalar("lr")),
+    _Panel("Scale factor", "A multiple of the model's own attention scale.", _changing("scale_factor")),
     _Panel("Norm strength", "1 is full QK-norm, and 0 is none.", _changing("norm_strength")),
 )
 
@@ -81,10 +77,6 @@ _NO_CHART_OF_ITS_OWN = {  # the panels above, or the findings, show these
     *("loss", "val_loss", "grad_norm", "lr", "log_z", "log_z_std", "scale_factor", "norm_strength"),
     *("cross_entropy", "z_loss", "max_logit", "min_entropy", "skipped", "optimizer_steps"),
 }
-
-
-def _scalar(name: str, run: Run) -> Series | None:
-    return run.series.get(name)
 
 
 def _largest_of_signal(name: str, run: Run) -> Series | None:
@@ -110,7 +102,7 @@ def _other_panels(runs: Sequence[Run]) -> Iterator[_Panel]:
         yield _Panel(name, caption, partial(_largest_of_signal, name), log=True, one_point=True)
     for name in dict.fromkeys(name for run in runs for name in run.series):
         if name not in _NO_CHART_OF_ITS_OWN and not any(name in run.signals for run in runs):
-            yield _Panel(name, "", partial(_scalar, name), one_point=True)
+            yield _Panel(name, "", _scalar(name), one_point=True)
 
 
 def colour(index: int) -> str:

@@ -10,8 +10,6 @@ import numpy as np
 
 from qkfuse.rules.precision import logit_limit
 
-__all__ = ["Drift", "DriftLimits", "DriftRule", "HeadSample", "logit_limit"]
-
 HeadSample = Mapping[str, Mapping[str, Sequence[float] | np.ndarray]]
 """One sampled step: layer name -> statistic -> one value for each head."""
 

@@ -170,7 +170,7 @@ def _summary(installation: ModelInstallation, notes: list[str], losses: tuple[fl
             "fused: training with labels builds no logits, unless tensor parallel splits the head or FSDP1 "
             "wraps it alone"
         )
-    export = str(forecast_export(model, record.fuses))
+    export = forecast_export(model, record.fuses)
     untouched = {path for path, _, _ in tried_layers(model, record.traits)} - installation.layers.keys()
     if untouched or not record.traits.layers_tried:
         which = "All other attention is" if installation.layers else "Any attention is"

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import NamedTuple
 
 import transformers
@@ -28,47 +28,33 @@ class Stock(NamedTuple):
     weights: dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """What `export` will give once the anneals have ended. `str` gives a line for a summary."""
+def forecast_export(model: PreTrainedModel, fuses: Fuses) -> str:
+    """The summary's line on what `export` will give once the anneals have ended.
 
-    architecture: str | None
-    """The stock class's name, or None if there is none."""
-    problem: str = ""
-    """Why there is no such class, or why it runs only in transformers."""
-
-    def __str__(self) -> str:
-        if self.architecture is None:
-            return f"none. {self.problem}"
-        if self.problem:
-            return f"a stock {self.architecture}, only with transformers_only=True: {self.problem}"
-        return f"a stock {self.architecture}"
-
-
-def forecast_export(model: PreTrainedModel, fuses: Fuses) -> Forecast:
-    """`fuses` are those that qkfuse adds. No weight is read, so the model may be on the meta device."""
+    `fuses` are those that qkfuse adds. No weight is read, so the model may be on the meta device.
+    """
     family = family_of(model) if is_listed(model) else Family()
     model_class, config = stock_class(model), stock_config(model)
     final_strength = endpoints(fuses.norm_strength)[1] if fuses.qk_norm else 0
     if 0 < final_strength < 1:
         problem = f"A stock model has the full QK-norm or none, and this ends at strength {final_strength:g}."
-        return Forecast(None, f"{problem} {RELEASE_ADVICE}")
+        return f"none. {problem} {RELEASE_ADVICE}"
     if (path := _unfoldable_layer(model)) is not None:
-        return Forecast(None, f"The scale factor has no weight of q to fold into, in {path}.")
+        return f"none. The scale factor has no weight of q to fold into, in {path}."
     try:
         _set_caps(config, fuses, family, model_class)
         if final_strength == 1:
             model_class, config = _qwen3_of(model_class, config, family)
     except InputError as error:
-        return Forecast(None, str(error))
+        return f"none. {error}"
     has_output_bias = any(
         ".o_proj." in name and name.endswith(".bias") for name, _ in model.named_parameters()
     )
     faults = server_faults(config, has_output_bias=has_output_bias)
     if not faults:
-        return Forecast(model_class.__name__)
+        return f"a stock {model_class.__name__}"
     advice = f" {RELEASE_ADVICE}" if final_strength == 1 else ""
-    return Forecast(model_class.__name__, f"{'; '.join(faults)}.{advice}")
+    return f"a stock {model_class.__name__}, only with transformers_only=True: {'; '.join(faults)}.{advice}"
 
 
 def _unfoldable_layer(model: PreTrainedModel) -> str | None:
