@@ -1,12 +1,10 @@
 import math
-from types import SimpleNamespace
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import FSDPStrategy
 from torch.utils.data import DataLoader
 
 from qkfuse import Fuses, Supervisor
@@ -155,8 +153,3 @@ def test_a_resume_says_that_the_checkpoints_learning_rate_is_in_force(tmp_path, 
 def test_an_unknown_option_is_refused_at_once():
     with pytest.raises(InputError, match="Did you mean 'max_skips'"):
         Supervise(max_skip=3)
-
-
-def test_a_strategy_that_flattens_the_weights_is_refused_by_name():
-    with pytest.raises(InputError, match="FSDPStrategy"):
-        Supervise().on_fit_start(SimpleNamespace(strategy=FSDPStrategy()), Module())

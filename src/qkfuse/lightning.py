@@ -1,5 +1,6 @@
 """`Supervise`: the monitor, the guard, the anneals and QK-clip as a Lightning callback."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from qkfuse.engines.fsdp1 import keep_fuses_exact
 from qkfuse.errors import InputError, RunError, require_extra
 from qkfuse.runlog import record_folder
 from qkfuse.supervisor import Options, StepResult, Watch
@@ -44,12 +46,10 @@ class Supervise(Callback):
         self._judged = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy):
-            name = type(trainer.strategy).__name__
-            raise InputError(
-                f"Supervise does not run under {name}. Use DDP, or ModelParallelStrategy for FSDP2."
-            )
-        self._learning_rates = peak_learning_rates(trainer.optimizers)  # before a checkpoint's are loaded
+        """A checkpoint has not been loaded yet."""
+        self._learning_rates = peak_learning_rates(trainer.optimizers)
+        if isinstance(trainer.strategy, FSDPStrategy) and trainer.strategy.model is not None:
+            keep_fuses_exact(trainer.strategy.model)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -57,14 +57,11 @@ class Supervise(Callback):
             raise InputError('Supervise cannot follow several optimizers under "16-mixed": use "bf16-mixed".')
         saved = self._saved if trainer.global_step else {}
         self._folder = trainer.strategy.broadcast(self._choose_folder(trainer.log_dir, saved))
-        total_steps = self.total_steps
-        if total_steps is None and 0 < (estimate := trainer.estimated_stepping_batches) < torch.inf:
-            total_steps = int(estimate)
         assert trainer.strategy.model is not None
         self.watch = Watch(
             trainer.strategy.model,
             trainer.optimizers,
-            total_steps=total_steps,
+            total_steps=_steps_of(trainer) if self.total_steps is None else self.total_steps,
             run_dir=self._folder,
             scaler=scaler,
             **self.options,
@@ -84,14 +81,15 @@ class Supervise(Callback):
             raise RunError("Supervise needs all of a batch's backward passes before its optimizer steps.")
         self.watch.before_backward(loss)
         # Lightning has already multiplied the loss by the GradScaler's scale, and divided it by the batches.
-        scale = self.watch.engine.loss_scale(loss.device)
+        scale = None if self.watch.engine.scaler is None else self.watch.engine.loss_scale(loss.device)
         self._loss = loss.detach() * (trainer.accumulate_grad_batches / (1 if scale is None else scale))
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.watch is None or self._loss is None:
             return
         self.watch.add_loss(self._loss)
-        if not pl_module.automatic_optimization:  # such a module may clip before we hear of the step
+        if not (pl_module.automatic_optimization or self.watch.engine.owns_update):
+            # Such a module may clip before we hear of the step.
             scale = self.watch.engine.loss_scale(self._loss.device)
             norm = self.watch.engine.gradient_norms(self._loss.device)[0]
             self._grad_norm = norm if scale is None else norm / scale
@@ -101,6 +99,8 @@ class Supervise(Callback):
     ) -> None:
         if self.watch is None or self._loss is None:
             return  # a later optimizer of the same step, or training_step returned None
+        if self.watch.engine.owns_update and not self.watch.engine.has_gradients():
+            return  # DeepSpeed's step is called after each micro-batch
         scaler = self.watch.engine.scaler
         if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
             scaler.unscale_(optimizer)  # Lightning leaves that to a fused optimizer
@@ -143,3 +143,15 @@ class Supervise(Callback):
         if saved and Path(saved["run_dir"]).is_dir():
             return saved["run_dir"]
         return str(record_folder(log_dir if log_dir and "://" not in log_dir else "."))
+
+
+def _steps_of(trainer: Trainer) -> int | None:
+    """The optimizer steps of the whole fit, if Lightning can tell."""
+    steps, batches = trainer.estimated_stepping_batches, trainer.num_training_batches
+    if not 0 < steps < torch.inf:
+        return None
+    if isinstance(trainer.strategy, DeepSpeedStrategy) and 0 < batches < torch.inf:
+        # Lightning counts an epoch's last few batches as a step, where DeepSpeed waits for the next epoch's.
+        epochs, rest = divmod(steps, math.ceil(batches / trainer.accumulate_grad_batches))
+        return max(int(epochs * batches // trainer.accumulate_grad_batches + rest), 1)
+    return int(steps)

@@ -1,23 +1,17 @@
 """The Trainer under each engine. With no engine it is one process, which gets all four micro-batches."""
 
 import math
-import os
-from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from unittest import mock
 
+import torch
 import torch.distributed as dist
 import transformers
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState, DistributedType, GradientState, PartialState
-from torch.distributed.fsdp import _optim_utils
-from torch.distributed.fsdp._flat_param import FlatParamHandle
 from transformers.distributed import DistributedConfig
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import qkfuse
 from qkfuse.runlog import read_run
-from tests.engines.own_loop import NOTHING_KEPT, SMALL_BUCKETS, counting_logits, whole_weights
+from tests.engines.on_cpus import accelerate_on_cpus
+from tests.engines.own_loop import JUMPS, NOTHING_KEPT, SMALL_BUCKETS, counting_logits, whole_weights
 from tests.hf.models import fused, randomize_gains, tiny
 from tests.hf.trainers import ARGUMENTS, rows, spoil, with_lora
 
@@ -38,7 +32,23 @@ SCENARIOS = {
     "anneals": lambda: fused(ANNEALS, tie_word_embeddings=False),
     "clip": lambda: fused(qkfuse.Fuses(qk_clip=2.0, z_loss_weight=0.02)),
     "clip and LoRA": lambda: with_lora(fused(qkfuse.Fuses(qk_clip=2.0))),
+    "rescue": lambda: fused("none"),
+    "rollback and LoRA": lambda: with_lora(fused("none")),
+    "rollback": lambda: fused(ANNEALS, tie_word_embeddings=False),
 }
+GOING_BACK = {"max_steps": 11, "save_steps": 8}
+
+
+class Jumping(transformers.Trainer):
+    """Its learning rate is 300 times too high at each of `JUMPS`."""
+
+    def create_scheduler(self, num_training_steps, optimizer=None):
+        if self.lr_scheduler is None:
+            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+                optimizer or self.optimizer, lambda done: 300 if done + 1 in JUMPS else 1
+            )
+            self._created_lr_scheduler = True
+        return self.lr_scheduler
 
 
 def zero(stage, kept=NOTHING_KEPT):
@@ -74,40 +84,6 @@ LOADED = {
 }
 
 
-@contextmanager
-def accelerate_on_cpus(tensor_parallel=False):
-    """With no accelerator, Accelerate would ignore the other rank and FSDP. It keeps state in the process."""
-    start, unflatten = AcceleratorState.__init__, _optim_utils._unflatten_orig_param_states
-    backend = ("gloo", DistributedType.MULTI_CPU) if dist.is_initialized() else (None, DistributedType.NO)
-
-    def start_sharded(self, mixed_precision=None, *args, fsdp_plugin=None, **kwargs):
-        start(self, mixed_precision, *args, **kwargs)
-        if fsdp_plugin is not None:
-            self.fsdp_plugin = fsdp_plugin
-            if self.mixed_precision != "no":
-                fsdp_plugin.set_mixed_precision(self.mixed_precision)
-        if vars(self).get("fsdp_plugin") is not None:
-            self.distributed_type = DistributedType.FSDP
-
-    try:
-        with (
-            mock.patch.object(AcceleratorState, "__init__", start_sharded),
-            mock.patch.object(PartialState, "_prepare_backend", return_value=backend),
-            mock.patch.object(Accelerator, "multi_device", True) if tensor_parallel else nullcontext(),
-            # FSDP1 frees or reuses a tensor once it has moved it to the CPU, which from there makes no copy.
-            mock.patch.object(
-                _optim_utils, "_unflatten_orig_param_states", lambda *a: unflatten(*a[:-1], False)
-            ),
-            mock.patch.object(FlatParamHandle, "to_cpu", return_value=nullcontext()),
-            mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"),
-        ):
-            yield
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-        unset_hf_deepspeed_config()
-
-
 def loaded(engine, folder):
     """A model that is sharded as it is loaded."""
     if engine == "ZeRO-3, installed after from_pretrained":
@@ -121,8 +97,13 @@ def loaded(engine, folder):
 
 
 def train(engine, scenario, folder, resume=False):
-    """The last micro-batch of step 2 is NaN, and that of step 4 a spike that is skipped."""
+    """The last micro-batch of step 2 is NaN, and that of step 4 a spike that is skipped or undone.
+
+    In a rescue, the learning rate jumps in place of that spike.
+    """
     model = SCENARIOS[scenario]()
+    on_spike = next((each for each in ("rescue", "rollback") if each in scenario), "skip")
+    is_rescue = on_spike == "rescue"
     if engine in LOADED:
         if dist.get_rank() == 0:
             tiny(tie_word_embeddings=False).save_pretrained(folder / "stock")
@@ -134,18 +115,27 @@ def train(engine, scenario, folder, resume=False):
         args = transformers.TrainingArguments(
             str(folder),
             gradient_accumulation_steps=micro_batches,
-            **USUAL | deepcopy(ENGINES.get(engine, {})),
+            **USUAL | deepcopy(ENGINES.get(engine, {})) | (GOING_BACK if is_rescue else {}),
         )
         model = loaded(engine, folder) if engine in LOADED else model
-        trainer = transformers.Trainer(model, args, train_dataset=rows(), eval_dataset=rows(2))
+        kind = Jumping if is_rescue else transformers.Trainer
+        trainer = kind(model, args, train_dataset=rows(), eval_dataset=rows(2))
         trainer.remove_callback(transformers.PrinterCallback)
         if not splits_batch or dist.get_rank() == 1:
             spoil(trainer, step=2, factor=math.nan, micro_batch=micro_batches - 1)
-            spoil(trainer, step=4, factor=300, micro_batch=micro_batches - 1)
-        qkfuse.hf.supervise(trainer, on_spike="skip")
-        trainer.train(str(folder / "checkpoint-3") if resume else None)
+            spoil(trainer, step=4, factor=1 if is_rescue else 300, micro_batch=micro_batches - 1)
+        qkfuse.hf.supervise(trainer, on_spike=on_spike, snapshot_every=3)
+        trainer.train(str(folder / f"checkpoint-{args.save_steps}") if resume else None)
         weights = whole_weights(trainer.model_wrapped)
     if engine is not None:
         dist.barrier()
-    series = {name: each.values.tolist() for name, each in read_run(folder / "qkfuse").series.items()}
-    return {"weights": weights, "series": series, "built_logits": bool(built), "folder": folder}
+    run = read_run(folder / "qkfuse")
+    series = {name: each.values.tolist() for name, each in run.series.items()}
+    restored = [(event.step, event.data["to_step"]) for event in run.events if event.kind == "restore"]
+    return {
+        "weights": weights,
+        "series": series,
+        "restored": restored,
+        "built_logits": bool(built),
+        "folder": folder,
+    }

@@ -3,17 +3,18 @@
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from torch.distributed.tensor.experimental import context_parallel
 
 import qkfuse
 from qkfuse.errors import InputError, RunError
 from qkfuse.runlog import read_run
 from qkfuse.supervisor import Watch
-from tests.engines.in_trainer import USUAL, accelerate_on_cpus, zero
+from tests.engines.in_trainer import USUAL, zero
+from tests.engines.on_cpus import accelerate_on_cpus
 from tests.engines.own_loop import (
-    SMALL_BUCKETS,
+    ACCELERATE,
     Faulty,
+    accelerator_for,
     micro_batches,
     optimizer_for,
     under_fsdp1,
@@ -66,11 +67,11 @@ def _with_one_line(folder):
         engine, optimizer = under_zero(model, optimizer_for(model), {"stage": 1})
         loop = qkfuse.watch(engine, optimizer, run_dir=folder / "run", total_steps=STEPS)
         if step > 1:
-            assert engine.load_checkpoint(str(folder))[1]["own"] == step - 1
+            engine.load_checkpoint(str(folder))
         for inputs in micro_batches("faults", step):
             engine.backward(engine(*inputs))
             engine.step()
-        engine.save_checkpoint(str(folder), client_state={"own": step})
+        engine.save_checkpoint(str(folder))
         results.append(loop.result)
         loop.close()
     assert read_run(folder / "run").series["skipped"].values.tolist() == [0, 1, 0]
@@ -78,15 +79,8 @@ def _with_one_line(folder):
 
 
 def _under_accelerate(model, way):
-    stage = {"stage": 2, **SMALL_BUCKETS}
-    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, "zero_optimization": stage}
     with accelerate_on_cpus():
-        if "ZeRO" in way:
-            plugin = {"deepspeed_plugin": DeepSpeedPlugin(config | {"gradient_accumulation_steps": 2})}
-        else:
-            options = {"fsdp_version": 1, "use_orig_params": True, "sync_module_states": False}
-            plugin = {"fsdp_plugin": FullyShardedDataParallelPlugin(**options)}
-        accelerator, results = Accelerator(gradient_accumulation_steps=2, **plugin), []
+        accelerator, results = accelerator_for(ACCELERATE[way]), []
         model, optimizer = accelerator.prepare(model, optimizer_for(model))
         supervisor = qkfuse.Supervisor(model, optimizer, total_steps=STEPS)
         for step in range(1, STEPS + 1):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
@@ -14,8 +15,15 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import qkfuse
 from qkfuse.distributed.wrappers import plain_name
+from tests.engines.on_cpus import accelerate_on_cpus
 from tests.supervisor.tiny import EVERY_FUSE, Layer, Tiny, batch
 
+CONFIG = {
+    "train_micro_batch_size_per_gpu": 1,
+    "gradient_accumulation_steps": 2,
+    "gradient_clipping": 0.0,
+    "zero_force_ds_cpu_optimizer": False,
+}
 SMALL_BUCKETS = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
 NOTHING_KEPT = {"param_persistence_threshold": 0, "max_reuse_distance": 0, "sub_group_size": 500}
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
@@ -34,6 +42,11 @@ FSDP1 = {
     "FSDP1, flat": {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP},
     "FSDP1, bfloat16": {"use_orig_params": True, "mixed_precision": MixedPrecision(*[torch.bfloat16] * 3)},
 }
+ACCELERATE = {
+    "Accelerate, ZeRO-2": {"stage": 2},
+    "Accelerate, ZeRO-3": {"stage": 3},
+    "Accelerate, FSDP1": None,
+}
 SCENARIOS = {
     "faults": (EVERY_FUSE, 8, {"max_grad_norm": 0.5}),
     "clip": (qkfuse.Fuses(qk_clip=0.5), 7, {"on_spike": "rollback", "snapshot_every": 2}),
@@ -41,8 +54,10 @@ SCENARIOS = {
     "limit": ("none", 3, {"recipe": qkfuse.Fuses(update_limit=0.1)}),
 }
 FAULTS = {("faults", 2): "forward", ("faults", 5): "backward", ("faults", 7): "spike", ("clip", 6): "spike"}
+FAULTS |= {("NaN", 2): "forward", ("NaN", 5): "backward"}
 """Each is in the last of its step's micro-batches."""
 JUMPS = (7, 10)
+SAVED_AT = {"faults": 3, "rescue": 8}
 
 
 class Fault(nn.Module):
@@ -75,13 +90,7 @@ def optimizer_for(model, by_name=True):
 def under_zero(model, optimizer, zero, scheduler=None, **settings):
     import deepspeed
 
-    config = {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 2,
-        "gradient_clipping": 0.0,
-        "zero_force_ds_cpu_optimizer": False,
-        "zero_optimization": {**SMALL_BUCKETS, **zero},
-    }
+    config = {**CONFIG, "zero_optimization": {**SMALL_BUCKETS, **zero}}
     engine = deepspeed.initialize(
         model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config | settings
     )
@@ -90,6 +99,17 @@ def under_zero(model, optimizer, zero, scheduler=None, **settings):
 
 def under_fsdp1(model, **options):
     return FSDP(model, auto_wrap_policy=ModuleWrapPolicy([Layer]), device_id=torch.device("cpu"), **options)
+
+
+def accelerator_for(zero):
+    """With no `zero`, it uses FSDP1."""
+    if zero is None:
+        options = {"fsdp_version": 1, "use_orig_params": True, "sync_module_states": False}
+        plugin = {"fsdp_plugin": FullyShardedDataParallelPlugin(**options)}
+    else:
+        config = {**CONFIG, "zero_optimization": {**SMALL_BUCKETS, **zero}}
+        plugin = {"deepspeed_plugin": DeepSpeedPlugin(config)}
+    return Accelerator(gradient_accumulation_steps=2, step_scheduler_with_optimizer=False, **plugin)
 
 
 def whole_weights(model):
@@ -140,8 +160,9 @@ def micro_batches(scenario, step):
         yield tokens, labels, FAULTS.get((scenario, step)) if index == 3 else None
 
 
+@accelerate_on_cpus()
 def train(engine, scenario, folder, resume=False):
-    """`engine` is a key of `ZERO` or `FSDP1`, or else "alone" or "alone, flat"."""
+    """`engine` is a key of `ZERO`, `FSDP1` or `ACCELERATE`, or else "alone" or "alone, flat"."""
     fuses, steps, options = SCENARIOS[scenario]
     model = Faulty(fuses)
     if engine in FSDP1:
@@ -149,17 +170,23 @@ def train(engine, scenario, folder, resume=False):
     optimizer, scheduler = scheduled(model, engine, JUMPS if scenario == "rescue" else ())
     if engine in ZERO:
         model, optimizer = under_zero(model, optimizer, ZERO[engine], scheduler, **PRECISIONS.get(engine, {}))
+    accumulating = nullcontext
+    if engine in ACCELERATE:
+        accelerator = accelerator_for(ACCELERATE[engine])
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+        accumulating = accelerator.accumulate
     supervisor = qkfuse.Supervisor(model, optimizer, scheduler=scheduler, total_steps=steps, **options)
     if resume:
         supervisor.resume(folder)
     results = []
     for step in range(supervisor.steps + 1, steps + 1):
         for tokens, labels, fault in micro_batches(scenario, step):
-            with counting_logits() as built:
-                loss = model(tokens, labels, fault)
-            supervisor.backward(loss, tokens=(labels >= 0).sum())
+            with accumulating(model):
+                with counting_logits() as built:
+                    loss = model(tokens, labels, fault)
+                supervisor.backward(loss, tokens=(labels >= 0).sum())
         results.append(supervisor.step())
-        if step == 3 and scenario == "faults" and not resume:
+        if step == SAVED_AT.get(scenario) and not resume:
             supervisor.save(folder=folder)
     supervisor.close()
     return {"weights": whole_weights(model), "results": results, "built_logits": bool(built)}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qkfuse
-from tests.engines import in_trainer, other_loops, own_loop
+from tests.engines import in_lightning, in_trainer, other_loops, own_loop, scripts
 from tests.engines.two_ranks import LOOP_CASES, TRAINER_CASES
 from tests.hf.models import assert_same
 from tests.processes import as_torchrun_sets, run_two_ranks
@@ -100,13 +100,18 @@ def test_the_trainer_gives_the_weights_and_the_record_of_one_process(outcome, al
     expected = alone(in_trainer.train, None, scenario)
     assert_identical(first["weights"], second["weights"])
     assert_same(first["weights"], expected["weights"])
-    assert first["series"]["skipped"] == [0, 1, 0, 1, 0]
+    skipped = [step for step, skip in enumerate(first["series"]["skipped"], 1) if skip]
+    assert skipped == ([2, 8] if "rescue" in scenario else [2, 4])
+    assert first["restored"] == {"rescue": [(8, 6)], "rollback": [(4, 3)]}.get(scenario.split()[0], [])
     assert first["built_logits"] == (engine == "tensor parallel")
     for name in expected["series"].keys() - ESTIMATES:
         assert first["series"][name] == pytest.approx(expected["series"][name], rel=1e-3, nan_ok=True), name
     if "LoRA" not in scenario:
         assert_identical(
-            own_loop.whole_weights(qkfuse.load(first["folder"] / "checkpoint-5")), first["weights"]
+            own_loop.whole_weights(
+                qkfuse.load(first["folder"] / f"checkpoint-{len(first['series']['skipped'])}")
+            ),
+            first["weights"],
         )
     if "resumed" in first:
         assert_identical(first["resumed"]["weights"], first["weights"])
@@ -138,3 +143,27 @@ def test_deepspeeds_loss_scale_backs_off_with_no_alarm_and_is_resumed(outcome):
 
 def test_a_pass_under_context_parallel_is_not_run_again_on_one_ranks_tokens(outcome):
     assert outcome("context parallel") == [("spike", 0)] * 2
+
+
+@pytest.mark.parametrize("strategy", in_lightning.STRATEGIES)
+def test_lightning_gives_the_weights_and_the_record_of_one_process(outcome, alone, strategy):
+    first, second = outcome(f"lightning/{strategy}")
+    expected = alone(lambda _, __, folder: in_lightning.train(None, folder), None, None)
+    assert [each.step for each in expected["results"] if each.skipped] == [2, 5, 8]
+    assert expected["results"][9].scalars["lr_factor"] < 0.01
+    assert_identical(first["weights"], second["weights"])
+    assert_same_steps(first["results"], expected["results"], tolerance=1e-3)
+    assert_same(first["weights"], expected["weights"])
+    assert_identical(first["resumed"]["weights"], first["weights"])
+
+
+@pytest.mark.parametrize("script", scripts.SCRIPTS)
+def test_run_skips_a_nan_in_a_deepspeed_script_and_changes_no_other_bit(outcome, script):
+    expected, ranks = outcome(f"script/{script}/alone"), outcome(f"script/{script}/run")
+    for rank in ranks:
+        assert_identical(rank["weights"], expected[0]["weights"])
+    (run,) = ranks[0]["runs"]
+    assert run.series["skipped"].values.tolist() == [0] * scripts.STEPS + [1]
+    losses = torch.tensor([rank["losses"] for rank in expected]).mean(0).tolist()
+    assert run.series["loss"].values[:-1].tolist() == pytest.approx(losses, rel=1e-5)
+    assert run.heads

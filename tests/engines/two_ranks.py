@@ -8,29 +8,35 @@ from datetime import timedelta
 from functools import partial
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
-from tests.engines import in_trainer, other_loops, own_loop
+from tests.engines import in_lightning, in_trainer, other_loops, own_loop, scripts
 
 LOOP_CASES = [
     *((engine, "faults") for engine in (*own_loop.ZERO, *own_loop.FSDP1)),
     *product(("ZeRO-2", "ZeRO-3", "FSDP1, flat"), ["clip"]),
-    *product(("ZeRO-2", "ZeRO-3", "FSDP1"), ["rescue"]),
+    ("ZeRO-2", "rescue"),
     *product(("ZeRO-1", "ZeRO-3, offloaded", "FSDP1"), ["limit"]),
+    *product(("Accelerate, ZeRO-2", "Accelerate, FSDP1"), ["clip"]),
+    *product(("Accelerate, ZeRO-3", "Accelerate, FSDP1"), ["rescue"]),
 ]
 TRAINER_CASES = [
     *((engine, "anneals") for engine in in_trainer.ENGINES if engine not in ("ZeRO-1", "ZeRO-3")),
     *product(("ZeRO-1", "ZeRO-3", "FSDP1", "tensor parallel"), ["clip"]),
     *product(("ZeRO-3", "FSDP1"), ["clip and LoRA"]),
+    *product(("ZeRO-3", "FSDP1"), ["rescue", "rollback and LoRA"]),
+    ("ZeRO-2", "rollback"),
 ]
 
 
 def with_resume(train, engine, scenario, folder):
     found = train(engine, scenario, folder)
     in_loop = train is own_loop.train
-    if scenario == "faults" or not (in_loop or engine in in_trainer.NOT_RESUMED):
+    if (in_loop and scenario in own_loop.SAVED_AT) or not (in_loop or engine in in_trainer.NOT_RESUMED):
         found["resumed"] = train(engine, scenario, folder, resume=True)
     return found
 
@@ -45,6 +51,12 @@ def cases():
         yield f"loop/{engine}/{scenario}", partial(with_resume, own_loop.train, engine, scenario)
     for engine, scenario in TRAINER_CASES:
         yield f"trainer/{engine}/{scenario}", partial(with_resume, in_trainer.train, engine, scenario)
+    for strategy in in_lightning.STRATEGIES:
+        yield f"lightning/{strategy}", partial(in_lightning.train_and_resume, strategy)
+    for name, script in scripts.SCRIPTS.items():
+        yield f"script/{name}/alone", partial(script, scripts.STEPS)
+    for name, script in scripts.SCRIPTS.items():  # last, since `qkfuse run` stays in the process
+        yield f"script/{name}/run", partial(scripts.under_run, script)
 
 
 def main(folder, rank, pattern=""):
@@ -58,7 +70,8 @@ def main(folder, rank, pattern=""):
     for name, case in cases():
         if re.search(pattern, name):
             try:
-                found[name] = case(folder / name)
+                with mock.patch.object(F, "linear", F.linear):  # ZeRO-3 leaves one that rounds differently
+                    found[name] = case(folder / name)
             except Exception:  # noqa: BLE001
                 found[name] = RuntimeError(traceback.format_exc())
             (folder / f"rank-{rank}.pickle").write_bytes(pickle.dumps(found))

@@ -5,10 +5,13 @@ from typing import Any
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["run"]:
+    # The `deepspeed` launcher puts this flag, which is meant for the script, before all other arguments.
+    local_rank = [flag for flag in sys.argv[1:2] if flag.startswith(("--local_rank=", "--local-rank="))]
+    arguments = sys.argv[1 + len(local_rank) :]
+    if arguments[:1] == ["run"]:
         from qkfuse.cli.run import run
 
-        run(sys.argv[2:], replace_process=True)
+        run([*arguments[1:], *local_rank], replace_process=True)
     else:
         from qkfuse.cli.commands import dispatch
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from qkfuse import torch_private
 from qkfuse.checkpoint.generators import random_state, set_random_state
-from qkfuse.distributed.wrappers import unwrapped
+from qkfuse.distributed.wrappers import replaced, unwrapped
 from qkfuse.engines import Engine
 from qkfuse.errors import RunError
 from qkfuse.signals.tensors import map_tensors, named_tensors
@@ -38,7 +38,7 @@ class Call:
     micro_batch: int
     training: bool
     in_context_parallel: bool = field(default_factory=torch_private.in_context_parallel)
-    entry: nn.Module | None = None
+    entry: Callable[..., Any] | None = None
     """What to call in place of `module`, such as DeepSpeed's engine."""
     losses: dict[str, Tensor] = field(default_factory=dict)
     """The single numbers with a gradient among its outputs. The first is taken for the model's own loss."""
@@ -79,14 +79,15 @@ class Calls:
         self.micro_batch = 0
         self.observers: list[Callable[[Call], AbstractContextManager[object]]] = []
         """Each stands around every such call, outside any compiled code."""
-        self._entries = [engine.outermost]
+        self._entries, self._inner = [engine.outermost], unwrapped(engine.model)
         self._bytes = 0
         self._busy = self._seen = False
 
     def begin_step(self) -> None:
         is_uncalled = (self.micro_batch and not self._seen) or hasattr(self.engine.model, "training_step")
         if is_uncalled and self._entries == [self.engine.outermost]:
-            self._entries += _parts(self.engine.model)  # a LightningModule is not called, but its parts are
+            # A LightningModule is not called, but its parts are. A script may pass by DeepSpeed's engine.
+            self._entries = list(dict.fromkeys([self.engine.outermost, self._inner, *_parts(self._inner)]))
         self.of_step, self.micro_batch, self._bytes = [], 0, 0
         for module in self._entries:  # `module.compile()` may have taken our place
             if not isinstance(entry := torch_private.call_entry(module), _Entry) or entry.calls() is not self:
@@ -131,17 +132,22 @@ class Calls:
     ) -> Call | None:
         if self._busy or not torch.is_grad_enabled():
             return None
-        device, outermost = self.engine.ranks.device, module is self.engine.outermost
+        device, is_whole = self.engine.ranks.device, module in (self.engine.outermost, self._inner)
+        if is_whole and hasattr(self._inner, "training_step") and not inspect.ismethod(self._inner.forward):
+            return None  # Lightning has put `training_step` in place of `forward`, to pass through a wrapper
         generators = [torch.get_rng_state()]
         if device.type != "cpu":
             generators.append(torch.get_device_module(device).get_rng_state(device))
         kept_args, kept_kwargs = map_tensors((args, kwargs), Tensor.detach)
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        module = self.engine.model if outermost else module
+        module = self.engine.model if is_whole else module
         call = Call(
             module, kept_args, kept_kwargs, device, generators, autocast, self.micro_batch, module.training
         )
-        call.entry = self.engine.replayed if outermost else None
+        if is_whole:
+            call.entry = self.engine.replayed
+        elif self.engine.is_flat:
+            call.entry = partial(self._through_the_engine, module)
         if self._bytes > _MOST_BYTES:
             self.of_step.pop()
         self._bytes += generators[0].nbytes + sum(
@@ -156,8 +162,14 @@ class Calls:
 
     @torch.compiler.disable
     def leave(self, call: Call, output: Any, stack: ExitStack) -> None:
-        call.losses = {name: x.detach() for name, x in losses_in(output).items()}
+        # Copies, since the Trainer multiplies the loss by the number of ranks in place.
+        call.losses = {name: x.detach().clone() for name, x in losses_in(output).items()}
         stack.close()
+
+    def _through_the_engine(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """FSDP1 and ZeRO gather the weights only inside a call of the whole model."""
+        with replaced(self._inner, forward=part):
+            return self.engine.replayed(*args, **kwargs)
 
 
 def losses_in(output: Any) -> dict[str, Tensor]:

@@ -27,13 +27,21 @@ class MicroBatch:
         """Its loss for another output of its last call. None if that takes code which cannot be run again."""
         criterion = self._outside_criterion()
         loss = None if criterion is None else criterion.of(output)
-        return loss if loss is not None else next(iter(losses_in(output).values()), None)
+        return loss if loss is not None else self._own_loss(losses_in(output))
 
     def recorded_loss(self) -> float | None:
         """What `loss_of` would have given in the training pass."""
         criterion, own = self._outside_criterion(), self.calls[-1].losses if self.calls else {}
-        loss = next(iter(own.values()), None) if criterion is None else criterion.mean()
+        loss = self._own_loss(own) if criterion is None else criterion.mean()
         return None if loss is None else float(flat(loss, loss.device))
+
+    def _own_loss(self, losses: Mapping[str, Tensor]) -> Tensor | None:
+        """The Trainer's is a share of the step's, by labels. Only a mean compares with another batch's."""
+        loss = next(iter(losses.values()), None)
+        in_step = self.calls[-1].kwargs.get("num_items_in_batch") if self.calls else None
+        if loss is None or in_step is None or self.labels is None:
+            return loss
+        return loss * float(in_step) / max(float(self.labels), 1)
 
     def _outside_criterion(self) -> Criterion | None:
         """It goes before a number that the model returns under no name, which may be a side term."""

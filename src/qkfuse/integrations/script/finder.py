@@ -7,7 +7,7 @@ import gc
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from qkfuse import torch_private
 from qkfuse.distributed.ranks import Ranks
 from qkfuse.engines import engine_for
+from qkfuse.engines.flat import FlatEngine
 from qkfuse.errors import InputError, QkfuseError, RunError
 from qkfuse.fuses import Fuses
 from qkfuse.integrations.script import calls, recipe
@@ -29,15 +30,9 @@ from qkfuse.integrations.script.folders import choose_folder
 from qkfuse.integrations.script.last_step import record_if_broken
 from qkfuse.integrations.script.launch import Launch, say
 from qkfuse.integrations.script.loop import Loop, loop_of
-from qkfuse.integrations.script.models import (
-    ids,
-    model_of,
-    plain_model,
-    refuse_deepspeed,
-    trained_by,
-    without_overlap,
-)
+from qkfuse.integrations.script.models import ids, model_of, plain_model, trained_by, without_overlap
 from qkfuse.integrations.script.session import Call
+from qkfuse.integrations.script.zero import FoundZeroLoop, optimizer_inside
 from qkfuse.nn.split import is_sharded
 from qkfuse.supervisor import RunStopped, Watch
 
@@ -60,8 +55,9 @@ class Finder:
         logger.addFilter(_thinned())
         logger.propagate = False
 
-    def meet(self, optimizer: Optimizer) -> None:
-        calls.tell(self._meet, optimizer)
+    def meet(self, built: Optimizer | nn.Module) -> None:
+        """An optimizer, or a DeepSpeed engine."""
+        calls.tell(self._meet if isinstance(built, Optimizer) else self._meet_deepspeed, built)
 
     def adopt(self, optimizers: Sequence[Optimizer], call: Call | None) -> None:
         self.adoptions += 1
@@ -90,9 +86,9 @@ class Finder:
         self._refuse_flags()
         return run_dir or ranks.leader(lambda: choose_folder(self.launch, []))
 
-    def began(self, loop: Loop) -> None:
+    def began(self, watch: Watch) -> None:
         self.training = True
-        self._note_record(loop.watch)
+        self._note_record(watch)
         self.on_first_step()
 
     def failed(self, error: Exception) -> None:
@@ -120,10 +116,20 @@ class Finder:
             self.inherited += [loop for loop in session.loops() if trained & ids(loop.model.parameters())]
         calls.follow(optimizer)
 
+    def _meet_deepspeed(self, deepspeed: nn.Module) -> None:
+        if self.stopped or (optimizer := optimizer_inside(deepspeed)) is None:
+            return
+        if (loop := loop_of(optimizer)) is not None:  # a forward pass came before `deepspeed.initialize`
+            session.close(loop)
+        session.new.add(optimizer)
+        calls.follow(optimizer)
+        session.trails[optimizer].copied_weights = ids(deepspeed.parameters())
+
     def _adopt(self, first: Optimizer, modules: list[nn.Module], call: Call | None) -> None:
         optimizers = [first]
         try:
-            refuse_deepspeed(modules)
+            if deepspeeds := [each for each in modules if optimizer_inside(each) is first]:
+                return self._build(deepspeeds[0], optimizers, modules, call)
             model = self._model(optimizers, modules, call)
             weights = ids(model.parameters())
             earlier = next((loop for loop in session.loops() if ids(loop.model.parameters()) & weights), None)
@@ -173,7 +179,12 @@ class Finder:
             keys = list(model.state_dict())
             recipe.fit(to_install, engine, call)
         ranks = Ranks(options["group"], engine.ranks.device)
-        loop = Loop(model, optimizers, ranks.leader(lambda: choose_folder(launch, optimizers)), options)
+        with engine.optimizers_at_hand() if isinstance(engine, FlatEngine) else nullcontext():
+            folder = ranks.leader(lambda: choose_folder(launch, optimizers))
+        if engine.owns_update:
+            FoundZeroLoop(model, optimizers, folder, options)
+            return
+        loop = Loop(model, optimizers, folder, options)
         loop.started = True
         self.own.add(loop)
         if to_install.active():

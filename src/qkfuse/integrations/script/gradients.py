@@ -29,6 +29,8 @@ class Trail:
         self.unscaled = False
         self.is_flat = False
         """Whether FSDP1 holds the weights, of which a rank may have no piece."""
+        self.copied_weights: set[int] = set()
+        """Under DeepSpeed, the ids of the weights whose copies the optimizer holds."""
         self._rank = (False, False)
         self._stamps: list[tuple[int, int] | None] = []
 

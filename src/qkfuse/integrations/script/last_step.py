@@ -23,7 +23,7 @@ def record_if_broken(session: Session, loop: Loop) -> None:
         loop.watch.add_loss(loss)
         loop.watch.judge()
         if session.host is not None:
-            session.host.began(loop)
+            session.host.began(loop.watch)
 
 
 def _broken_loss(loop: Loop) -> Tensor | None:

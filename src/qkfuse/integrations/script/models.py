@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from qkfuse.distributed.gradients import parameters_of
-from qkfuse.errors import InputError
 
 
 def ids(weights: Iterable[Tensor]) -> set[int]:
@@ -48,13 +47,6 @@ def without_overlap(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
         if not trained_by([optimizer]) & trained_by(chosen):
             chosen.append(optimizer)
     return chosen
-
-
-def refuse_deepspeed(modules: Iterable[nn.Module]) -> None:
-    if any(kind.__name__ == "DeepSpeedEngine" for each in set(map(type, modules)) for kind in each.__mro__):
-        raise InputError(
-            "DeepSpeed takes the optimizer's step itself: add qkfuse.watch, or qkfuse.hf.supervise."
-        )
 
 
 def plain_model(model: nn.Module) -> nn.Module:

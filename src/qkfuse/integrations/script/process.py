@@ -22,10 +22,11 @@ from qkfuse.integrations.script.launch import STARTUP, VARIABLE, Launch
 def start(launch: Launch) -> None:
     process = _Process(launch)
     atexit.register(process.end)  # the first to be registered runs last
-    if "torch" in sys.modules:
-        process.meet_torch()
-    else:
-        sys.meta_path.insert(0, _AfterImport("torch", process.meet_torch))
+    for name, meet in (("torch", process.meet_torch), ("deepspeed", process.meet_deepspeed)):
+        if name in sys.modules:
+            meet()
+        else:
+            sys.meta_path.insert(0, _AfterImport(name, meet))
 
 
 class _AfterImport:
@@ -76,6 +77,10 @@ class _Process:
             with suppress(OSError):
                 self._start_stand_in()
 
+    def meet_deepspeed(self) -> None:
+        if (engine := getattr(sys.modules["deepspeed"], "DeepSpeedEngine", None)) is not None:
+            engine.__init__ = self._telling(engine.__init__)
+
     def end(self, how: str | None = None) -> None:
         if self.ended:
             return
@@ -95,12 +100,12 @@ class _Process:
 
     def _telling(self, method: Callable[..., None]) -> Callable[..., None]:
         @wraps(method)
-        def tell(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            method(optimizer, *args, **kwargs)
+        def tell(built: Any, *args: Any, **kwargs: Any) -> None:
+            method(built, *args, **kwargs)
             if self.finder is None and not self.failed:
                 self._make_finder()
             if self.finder is not None:
-                self.finder.meet(optimizer)
+                self.finder.meet(built)
 
         return tell
 

@@ -70,6 +70,9 @@ def _path(run_dir: Path, optimizer: Optimizer) -> Path | None:
             value = state[name].to_local() if is_sharded(state[name]) else state[name]
             if type(value) is Tensor and not value.is_sparse:
                 values += value.flatten()[:_HASHED_VALUES].tolist()
+                # A flat shard may begin with an embedding's unused rows.
+                if value.numel() and value.is_floating_point() and value.itemsize > 1:
+                    values.append(value.max().item())
     if not values:
         return None
     digest = hashlib.sha256(repr((steps_taken(optimizer), values)).encode()).hexdigest()

@@ -17,6 +17,7 @@ from qkfuse.integrations.script.gradients import Trail, Trails, loss_scale
 from qkfuse.integrations.script.loop import Loop, loop_of
 from qkfuse.integrations.script.losses import Loss, mark_scaled, read_loss, scaler_of
 from qkfuse.integrations.script.models import ids, model_of, trained_by
+from qkfuse.supervisor import Watch
 
 _MOST_UNJUDGED = 3
 _PATIENCE = 10
@@ -37,7 +38,7 @@ class Host(Protocol):
     def adopt(self, optimizers: Sequence[Optimizer], call: Call | None) -> None: ...
     def second_loop(self, first: Loop, model: nn.Module, optimizers: Sequence[Optimizer]) -> None: ...
     def make_way(self, run_dir: Path | None, ranks: Ranks) -> Path | None: ...
-    def began(self, loop: Loop) -> None: ...
+    def began(self, watch: Watch) -> None: ...
     def failed(self, error: Exception) -> None: ...
 
 
@@ -75,7 +76,8 @@ class Session:
 
     def before_forward(self, call: Call) -> None:
         weights = ids(call.module.parameters())
-        self._adopt([each for each in self.trails if each in self.new and trained_by([each]) & weights], call)
+        new = {each: trail for each, trail in self.trails.items() if each in self.new}
+        self._adopt([each for each in new if (trained_by([each]) | new[each].copied_weights) & weights], call)
         for loop in self.loops():
             if not loop.started and trained_by(loop.optimizers) & weights:
                 loop.start()
@@ -157,7 +159,7 @@ class Session:
             is_first = loop.result is None
             loop.judge([(optimizer, trail), *(t for t in self.trails_of(loop) if t[0] is not optimizer)])
             if is_first and self.host is not None:
-                self.host.began(loop)
+                self.host.began(loop.watch)
         elif loop.stepped is None and (loop.new_gradients or loop.result is None):
             loop.unjudged += has_gradients  # a library may step once to create the optimizer's state
             if loop.unjudged > _MOST_UNJUDGED:

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from qkfuse.engines import engine_for
 from qkfuse.errors import InputError, check_number
-from qkfuse.integrations.deepspeed import ZeroLoop
 from qkfuse.integrations.script import calls
 from qkfuse.integrations.script.loop import Loop
 from qkfuse.integrations.script.models import ids, plain_model, trained_by
+from qkfuse.integrations.script.zero import ZeroLoop
 from qkfuse.supervisor.options import as_list
 
 
@@ -42,12 +42,10 @@ def watch(
     if max_grad_norm is not None:
         check_number("max_grad_norm", max_grad_norm, zero_ok=True)
     engine = engine_for(plain_model(model), as_list(optimizer), None, options.get("group"))
-    if engine.owns_update:
-        if max_grad_norm:
-            raise InputError("DeepSpeed clips by its own gradient_clipping: leave max_grad_norm out.")
-        return ZeroLoop(model, as_list(optimizer), run_dir, options)
+    if engine.owns_update and max_grad_norm:
+        raise InputError("DeepSpeed clips by its own gradient_clipping: leave max_grad_norm out.")
     trained, folder = trained_by(engine.optimizers), None if run_dir is None else Path(run_dir).absolute()
-    if not trained & ids(model.parameters()):
+    if not engine.owns_update and not trained & ids(model.parameters()):
         raise InputError(
             "The optimizer trains none of this model's weights. Build it from this model, after sharding."
         )
@@ -56,6 +54,8 @@ def watch(
     for earlier in calls.session.loops():  # as when a notebook's cell is run again
         if trained & trained_by(earlier.optimizers) or (folder is not None and folder == earlier.run_dir):
             calls.session.close(earlier)
+    if engine.owns_update:
+        return ZeroLoop(model, as_list(optimizer), folder, options)
     loop = Loop(model, as_list(optimizer), folder, options, max_grad_norm)
     for each in loop.optimizers:
         calls.session.new.discard(each)
