@@ -47,9 +47,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_DIM)).permute(2, 0, 3, 1, 4)
-        qk, v = qkv.to(torch.float32, memory_format=torch.contiguous_format).split(
-            [2, 1]
-        )  # [2 or 1, batch, heads, tokens, d]
+        qkv = qkv.to(torch.float32, memory_format=torch.contiguous_format)
+        qk, v = qkv.split([2, 1])  # [2 or 1, batch, heads, tokens, d]
         if self.norm:
             qk = qk * torch.rsqrt(qk.square().mean(-1, keepdim=True) + 1e-6)
         if self.qk_gain is not None:

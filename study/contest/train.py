@@ -1,12 +1,10 @@
 """One run of the contest. study/limit.md describes the settings and the entrants."""
 
-import lzma
 import math
 import re
 import time
 from collections import Counter
 from functools import cache
-from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 
 from qkfuse.fuses.update_limit import MEASURE_EVERY
 from qkfuse.lab.corpus import Batches, Corpus
+from qkfuse.lab.sources import packaged_text
 from study.contest.limits import Limit
 from study.contest.models import HEAD_DIM, Attend, Decoder, Gpt2, Llama
 
@@ -66,7 +65,7 @@ def parts_of(entrant: str) -> dict[str, float]:
 
 @cache
 def batches(setting: Setting) -> Batches:
-    text = lzma.decompress((files("qkfuse.lab") / "text/python-docs.txt.xz").read_bytes())
+    text = packaged_text().encode()
     tokens = np.frombuffer(text, np.uint8)
     if setting.vocab != 256:
         words = re.findall(rb"\w+|\S", text)

@@ -50,7 +50,7 @@ def sweep(root: Path, half: str) -> Iterator[Point]:
 
 
 _DEFINITIONS: dict[str, tuple[Callable[[Point], bool], Callable[[Point], bool]]] = {  # diverged, and sound
-    "behind its twin and a cooler run": (
+    "past its best": (
         lambda point: min(point.behind_twin, point.behind_cooler) >= _HARM,
         lambda point: point.behind_cooler < _CHANCE,
     ),
