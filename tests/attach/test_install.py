@@ -13,6 +13,7 @@ from qkfuse import Fuses
 from qkfuse.errors import InputError
 from tests.attach.models import (
     HEADS,
+    TOKENS,
     WIDTH,
     Attention,
     D,
@@ -65,6 +66,12 @@ class Fading(Attention):
         return q * 0.9 ** torch.arange(q.shape[1])[:, None, None], k, v
 
 
+class LearntKeys(Attention):
+    def project(self, x):
+        q, k, v = super().project(x)
+        return q, k + self.keys, v
+
+
 class OwnCap(Attention):
     def attend(self, q, k, v, decoding):
         return (20 * torch.tanh(q @ k.mT / 20)).softmax(-1) @ v
@@ -99,6 +106,13 @@ def test_what_cannot_be_exact_is_refused_by_name_and_layer(kind, recipe, reason)
     assert description(model) == before
     summary = qkfuse.install(model, recipe, from_scratch=True, sample=batch(), targets="blocks.0")
     assert summary.layers == ("blocks.0.attention",)
+
+
+def test_a_table_that_is_added_to_k_is_refused_even_while_it_is_zero():
+    model = with_second(LearntKeys)
+    model.blocks[1].attention.keys = nn.Parameter(torch.zeros(TOKENS, HEADS, D))
+    with pytest.raises(InputError, match="not made by calling linear layers"):
+        installed(model, "release")
 
 
 def test_layers_that_share_weights_cannot_each_rescale_them():

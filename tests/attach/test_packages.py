@@ -42,8 +42,18 @@ def joint_diffusion_transformer():
     return model, sample, lambda output: output.sample
 
 
+def roformer():
+    """Its table of rotations is the weight of an `nn.Embedding`."""
+    from transformers import RoFormerConfig, RoFormerModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    plain = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    model = RoFormerModel(RoFormerConfig(vocab_size=40, initializer_range=0.3, **sizes, **plain))
+    return model, {"input_ids": torch.randint(40, (2, 8))}, lambda output: output.last_hidden_state
+
+
 @pytest.mark.parametrize("fuses", [RELEASE, Fuses(qk_clip=0.1)])
-@pytest.mark.parametrize("make", [x_transformer, joint_diffusion_transformer])
+@pytest.mark.parametrize("make", [x_transformer, joint_diffusion_transformer, roformer])
 def test_a_model_trains_with_a_fuse_and_comes_back_stock(make, fuses):
     torch.manual_seed(0)
     model, sample, read = make()

@@ -42,7 +42,7 @@ def read_attention(trace: Trace, call: Call, loud: Call, paths: Mapping[nn.Modul
     """`loud` is the same call in the second pass."""
     (q_cuts, q_weights), (k_cuts, k_weights) = trace.behind(call.q), trace.behind(call.k)
     layers = {cut.layer for cut in (*q_cuts, *k_cuts)}
-    raw = not q_cuts or not k_cuts or any(map(call.is_matrix, [*q_weights, *k_weights]))
+    raw = not q_cuts or not k_cuts or any(trace.matrices_behind(call, x) for x in (call.q, call.k))
     growth = {_growth(call.q, loud.q), _growth(call.k, loud.k)}
     # The call may be made by a child that has no weights.
     holders = [module for module in call.running if layers <= set(module.modules())]
@@ -60,7 +60,8 @@ def read_attention(trace: Trace, call: Call, loud: Call, paths: Mapping[nn.Modul
         reading.drop_sources("its q and k are not made by calling linear layers alone")
     elif growth == {1.0}:
         site.own = Fuses(qk_norm=True)
-        site.own_norm = _own_norm(module, trace, q_weights, k_weights)
+        gains = ([w for w in weights if not call.is_large(w)] for weights in (q_weights, k_weights))
+        site.own_norm = _own_norm(module, trace, *gains)
         reading.drop_sources("its softmax takes more than q·k, so no factor fits after its own norm")
         del site.obstacles["qk_clip"]  # its norm is the reason
     elif growth != {LOUDER}:

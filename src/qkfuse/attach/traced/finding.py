@@ -70,8 +70,8 @@ class Findings:
         wholes = set()
         for call in (call for call in self.trace.calls if call.kind != "multihead"):
             for x in (call.q, call.k):
-                cuts, weights = self.trace.behind(x)
-                matrices = [self.trace.holders[w] for w in weights if call.is_matrix(w)]
+                cuts, _ = self.trace.behind(x)
+                matrices = [self.trace.holders[w] for w in self.trace.matrices_behind(call, x)]
                 parts = {*(cut.layer for cut in cuts), *matrices}
                 for child in (child for module in call.running for child in module.children()):
                     inside = [part for part in child.modules() if part in parts]

@@ -19,6 +19,7 @@ from qkfuse.nn.calls import AttentionCalls, Product, SdpaCall, SoftmaxCall
 
 _LINEAR_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _LOG_SOFTMAXES = (F.log_softmax, torch.log_softmax, Tensor.log_softmax)
+_Parents = Callable[[Node], list[Node | None]]
 
 
 @dataclass(eq=False)
@@ -53,7 +54,7 @@ class Call:
     arguments: Mapping[str, Any] | None = None
     """Those of `multi_head_attention_forward`."""
 
-    def is_matrix(self, weight: Tensor) -> bool:
+    def is_large(self, weight: Tensor) -> bool:
         """Whether a weight behind q or k is too large to be the gain of a norm."""
         heads = self.q.shape[1] if self.q.ndim == 4 else self.q.shape[:-2].numel()
         return weight.squeeze().ndim > 1 and weight.numel() > heads * self.q.shape[-1]
@@ -145,8 +146,8 @@ class Trace(AttentionCalls):
         if not super().may_come_from(scores, product):
             return False
         sides = product.sides()
-        has_keys = sides is not None and any(leaf not in self.holders for leaf in _leaves(sides[1]))
-        return has_keys and self.product_nodes[id(product)] in _nodes(scores)
+        has_keys = sides is not None and any(leaf not in self.holders for leaf in _leaves(sides[1].grad_fn))
+        return has_keys and self.product_nodes[id(product)] in _nodes(scores.grad_fn)
 
     # Attention gets q and k with no graph, so that any gradient which still reaches them shows another use.
     def on_sdpa(self, call: SdpaCall) -> Tensor:
@@ -183,27 +184,43 @@ class Trace(AttentionCalls):
 
     def behind(self, x: Tensor) -> tuple[list[Cut], list[Tensor]]:
         """The nearest linear layers that `x` comes from, and the weights that it meets after them."""
-        leaves = list(_leaves(x))
+        leaves = _leaves(x.grad_fn)
         cuts = [self.cut_of[leaf] for leaf in leaves if leaf in self.cut_of]
         return sorted(cuts, key=self.cuts.index), [leaf for leaf in leaves if leaf in self.holders]
+
+    def matrices_behind(self, call: Call, x: Tensor) -> list[Tensor]:
+        """The large weights behind q or k, but for those that only multiply it, as a table of RoPE's does."""
+
+        def followed(node: Node) -> list[Node | None]:
+            parents = _parents(node)
+            if not node.name().startswith("MulBackward"):
+                return parents
+            from_layers = [each for each in parents if not self.cut_of.keys().isdisjoint(_leaves(each))]
+            return from_layers or parents
+
+        return [leaf for leaf in _leaves(x.grad_fn, followed) if leaf in self.holders and call.is_large(leaf)]
 
 
 def _saving_tensors() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
-def _nodes(x: Tensor) -> set[Node]:
-    waiting, seen = [x.grad_fn], set()
+def _parents(node: Node) -> list[Node | None]:
+    return [parent for parent, _ in node.next_functions]
+
+
+def _nodes(last: Node | None, parents: _Parents = _parents) -> set[Node]:
+    waiting, seen = [last], set()
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
+            waiting += parents(node)
     return seen
 
 
-def _leaves(x: Tensor) -> list[Tensor]:
-    return [node.variable for node in _nodes(x) if hasattr(node, "variable")]
+def _leaves(last: Node | None, parents: _Parents = _parents) -> list[Tensor]:
+    return [node.variable for node in _nodes(last, parents) if hasattr(node, "variable")]
 
 
 def reached_channels(ends: Sequence[Tensor], seeds: Sequence[Tensor], cuts: Sequence[Cut]) -> list[Tensor]:
