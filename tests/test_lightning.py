@@ -1,3 +1,4 @@
+import inspect
 import math
 
 import lightning
@@ -59,7 +60,9 @@ def fit(module, folder, seeds, supervise=None, ckpt_path=None, **options):
         **defaults | options,
     )
     loaders = (DataLoader(items, batch_size=None) for items in (seeds, range(2)))
-    trainer.fit(module, *loaders, ckpt_path=ckpt_path, weights_only=True)
+    # Before 2.6, Lightning has no such option.
+    safely = {"weights_only": True} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
+    trainer.fit(module, *loaders, ckpt_path=ckpt_path, **safely)
     return trainer
 
 

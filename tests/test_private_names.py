@@ -179,6 +179,8 @@ def test_pefts_wrapper_has_every_member_that_we_replace():
 
     replaced = {name for name in vars(peft_private.SavedWithAdapter) if not name.startswith("__")}
     replaced |= {"check_set_adapter", "adapter_state_dict", "unload_and_optionally_merge_module"}
+    if peft.__version__.startswith("0.21."):
+        replaced.remove("set_training")  # it came later
     assert replaced <= set(dir(Bare(nn.Identity(), "default")))
 
 

@@ -4,11 +4,16 @@ import io
 import sys
 
 import pytest
+import typer
+from packaging.version import Version
 
 from qkfuse.cli import main
 from tests.made_up_runs import spiking_loss, write_record
 
 NAME = "run\x1b]0;title\x07\x9b2J-\u03b2\u635f"
+needs_escaping_typer = pytest.mark.skipif(
+    Version(typer.__version__) < Version("0.28"), reason="an older typer echoes an extra argument as it is"
+)
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-8"])
@@ -21,7 +26,7 @@ NAME = "run\x1b]0;title\x07\x9b2J-\u03b2\u635f"
         (["diagnose", f"{NAME}.log"], 2),
         (["diagnose", NAME, f"--{NAME}"], 2),
         (["export", f"{NAME}.gone", "out"], 2),
-        (["export", "a", "b", NAME], 2),
+        pytest.param(["export", "a", "b", NAME], 2, marks=needs_escaping_typer),
         (["inspect", "model", "--text", NAME], 2),
         (["train", "--config", f"{NAME}.toml"], 2),
         (["compare", "--lr", NAME], 2),

@@ -52,6 +52,8 @@ def stand_in(monkeypatch, refuses=False):
         flash_utils._pad_input,
         flash_utils._unpad_input,
     )
-    arguments = (flash_utils._lazy_define_process_function(flash_attn_varlen_func), dict)
+    arguments = flash_utils._lazy_define_process_function(flash_attn_varlen_func)
+    if hasattr(flash_utils, "_process_with_kvcache_kwargs_fn"):  # later versions have a second, for a cache
+        arguments = (arguments, dict)
     monkeypatch.setattr(flash_utils, "lazy_import_flash_attention", lambda *_, **__: (functions, arguments))
     return calls

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import qkfuse
 from qkfuse import Anneal, Fuses
+from qkfuse.errors import InputError
 from tests.hf.models import (
     assert_same,
     batch,
@@ -161,6 +162,13 @@ def test_a_second_adapter_leaves_the_gains_trainable_and_saves_them_too(base_fol
     assert all(gain.requires_grad for gain in gains(model).values())
     model.save_pretrained(tmp_path)
     assert_same(logits(qkfuse.load(tmp_path / "other")), logits(model))
+
+
+def test_a_peft_that_would_freeze_the_gains_is_refused_a_second_adapter(monkeypatch):
+    monkeypatch.setattr("qkfuse.integrations.peft.layer.FREEZES_ON_ADDING", True)
+    model = adapt(tiny(), "qk-norm", False)
+    with pytest.raises(InputError, match=r"peft>=0\.21"):
+        model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["k_proj"]))
 
 
 def test_transformers_own_adapter_methods_keep_the_gains(base_folder, tmp_path):

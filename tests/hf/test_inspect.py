@@ -108,7 +108,8 @@ def test_a_masked_model_is_scored_on_hidden_tokens_and_a_bare_one_has_no_loss(tm
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_an_encoder_decoder_has_each_of_its_attentions_measured(tmp_path, text, kind):
     model = build(kind).eval()
-    model.set_attn_implementation("eager")
+    for part in (model, model.get_encoder(), model.get_decoder()):  # in 5.17, T5 does not pass it down
+        part.set_attn_implementation("eager")
     inspection = qkfuse.hf.inspect(saved(model, tmp_path), text)
     output, (found,) = model(IDS, labels=IDS, output_attentions=True), inspection.checkpoints
     expected = (output.loss.item(), output.logits.logsumexp(-1).mean().item())

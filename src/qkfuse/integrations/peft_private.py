@@ -4,6 +4,8 @@ import traceback
 from collections.abc import Sequence
 from functools import partial
 
+import peft
+from packaging.version import Version
 from peft import peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
@@ -15,6 +17,8 @@ WEIGHT_PREFIX = "base_model.model."
 """Of every key in an adapter's file."""
 WRAPPERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
 """What PEFT puts around a layer."""
+FREEZES_ON_ADDING = Version(peft.__version__).release < (0, 21)
+"""Whether adding an adapter freezes what is in a `SavedWithAdapter`."""
 
 
 def _ignore(self: nn.Module, *args: object, **kwargs: object) -> None:

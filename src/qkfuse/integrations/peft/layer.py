@@ -1,6 +1,6 @@
 """An `Attention` under a PEFT adapter. What training does to its state belongs to the adapter."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,12 @@ from torch import Tensor, nn
 
 from qkfuse.attach.mixins import Mixin
 from qkfuse.errors import InputError
-from qkfuse.integrations.peft_private import BaseTunerLayer, SavedWithAdapter, adapters_by_row
+from qkfuse.integrations.peft_private import (
+    FREEZES_ON_ADDING,
+    BaseTunerLayer,
+    SavedWithAdapter,
+    adapters_by_row,
+)
 from qkfuse.nn import Attention
 from qkfuse.nn.frozen import FrozenState
 from qkfuse.nn.state import MARKER
@@ -21,7 +26,7 @@ _REFERENCE = "ref"
 class FrozenStates:
     """The states that stand in for the trained one. Not a module, so that they are not saved or sharded."""
 
-    adapter_names: Container[str]
+    adapter_names: Collection[str]
     """The model's own `peft_config`, to which PEFT adds each new adapter."""
     adapted_layer: BaseTunerLayer | None
     base: FrozenState
@@ -58,6 +63,11 @@ class AdapterState(Mixin, SavedWithAdapter, Attention):  # type: ignore[misc]
         return [state for state in (self.frozen.base, self.frozen.reference) if state is not None]
 
     def check_set_adapter(self, adapter_name: str | list[str]) -> None:
+        trains = any(gain.requires_grad for gain in self.parameters())
+        if FREEZES_ON_ADDING and trains and len(self.frozen.adapter_names) > 1:
+            raise InputError(
+                "This PEFT would freeze QK-norm's gains for a second adapter. Install peft>=0.21."
+            )
         if self.on_adapter_chosen is not None:
             self.on_adapter_chosen()
         if _REFERENCE not in self.frozen.adapter_names:
