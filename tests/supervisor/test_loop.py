@@ -215,7 +215,7 @@ def test_a_copy_of_a_supervised_model_is_not_supervised():
     ("home", "name"),
     [
         ("deepspeed.runtime.pipe.engine", "DeepSpeed's pipeline parallel"),
-        ("torch.distributed.pipelining._IR", "Pipeline parallel"),
+        ("torch.distributed.pipelining._IR", "give the schedule"),
     ],
 )
 def test_an_unsupported_engine_is_refused_by_name(home, name):

@@ -95,7 +95,7 @@ def test_the_gains_of_a_sharded_bf16_model_train(ranks):
 
 @pytest.mark.parametrize(
     ("case", "message"),
-    [("disk", "No space left"), ("record", "already holds"), ("pipeline", "Pipeline"), ("total", "disagree")],
+    [("disk", "No space left"), ("record", "already holds"), ("pipeline", "schedule"), ("total", "disagree")],
 )
 def test_an_error_on_one_rank_is_raised_on_both(ranks, case, message):
     assert all(message in found["errors"][case] for found in ranks)

@@ -52,8 +52,7 @@ class Checkpoints:
             if layout := self.trained.layout():
                 state, own, facts = {}, {**own, "state": state}, {**facts, "layout": layout}
             self.ranks.each(lambda: self._write(draft, {**state, "supervisor": supervisor}, own))
-            if shards:
-                self._exchange(shards, draft, save=True)
+            self._exchange(shards, draft, save=True)
             files = self.ranks.leader(
                 lambda: [p.relative_to(draft).as_posix() for p in draft.rglob("*") if p.is_file()]
             )
@@ -89,15 +88,14 @@ class Checkpoints:
         live, shards = self.trained.state_dict(), {}
         if manifest["version"] == 1:
             state = from_version_1(state, live)
-        check_fits(state, live)
+        self.ranks.each(lambda: check_fits(state, live))
         for name, (holder, key, weight) in self.trained.slots(state, live, manifest["version"]).items():
             if isinstance(value := holder[key], torch.Tensor) and value.is_meta:
                 if is_sharded(weight) and weight.shape == value.shape:
                     shards[name] = holder[key] = torch.empty_like(weight, dtype=value.dtype)
                 else:
                     shards[name] = holder[key] = torch.empty_like(value, device="cpu")
-        if shards:
-            self._exchange(shards, path, save=False)
+        self._exchange(shards, path, save=False)
         return state, own
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
@@ -144,6 +142,8 @@ class Checkpoints:
                 )
 
     def _exchange(self, shards: dict[str, torch.Tensor], path: Path, save: bool) -> None:
+        if not any(self.ranks.gather_objects(bool(shards))):  # a pipeline may shard only some stages
+            return
         from qkfuse.checkpoint.shards import exchange_shards  # slow to import
 
         exchange_shards(shards, path, self.ranks, save=save)

@@ -1,7 +1,7 @@
 """Agreement between ranks. With no process group, there is one rank and nothing is sent."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +20,13 @@ class Ranks:
         self.rank, self.count = (dist.get_rank(group), dist.get_world_size(group)) if joined else (0, 1)
         self.leads = self.rank == 0
 
+    @classmethod
+    def alone(cls, device: torch.device) -> "Ranks":
+        """This rank, as if there were no other."""
+        ranks = cls(None, device)
+        ranks.rank, ranks.count, ranks.leads = 0, 1, True
+        return ranks
+
     def gather(self, values: Tensor) -> Tensor:
         """[n] -> [ranks, n] on the host. Every rank then works from the same numbers, so they agree."""
         if self.count > 1:
@@ -32,12 +39,25 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        # NCCL sends objects through the current device, which a script need not have set to the model's.
-        with (
-            nullcontext() if self.device.index is None else torch.accelerator.device_index(self.device.index)
-        ):
+        with self._on_device():
             dist.all_gather_object(values, value, self.group)
         return values
+
+    def joined(self, values: Mapping[str, T]) -> dict[str, T]:
+        """Every rank's entries."""
+        return {key: value for each in self.gather_objects(values) for key, value in each.items()}
+
+    def broadcast(self, values: Tensor, source: int) -> None:
+        """In place, with no wait for the device."""
+        if self.count > 1:
+            dist.broadcast(values, group=self.group, group_src=source)
+
+    def broadcast_object(self, value: T, source: int) -> T:
+        values = [value]
+        if self.count > 1:
+            with self._on_device():
+                dist.broadcast_object_list(values, group=self.group, group_src=source)
+        return values[0]
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. An error on one is raised on all, so that none is left waiting."""
@@ -59,3 +79,8 @@ class Ranks:
         """The first rank does `work`, and all get its result or its error."""
         results: list[Any] = self.each(lambda: work() if self.leads else None)
         return results[0]
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """NCCL sends objects through the current device, which a script need not have set to the model's."""
+        index = self.device.index
+        return nullcontext() if index is None else torch.accelerator.device_index(index)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from torch import nn
 
 _WRAPPERS = re.compile(
-    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\."
+    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module|_qkfuse_stage_\d+)\."
 )
 
 

@@ -7,34 +7,39 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from qkfuse.engines.engine import Engine, unsupported_engine
+from qkfuse.engines.engine import Engine, check_optimizers, unsupported_engine
+from qkfuse.engines.pipeline import PipelineEngine
+from qkfuse.engines.pipeline_private import PipelineSchedule, is_schedule, live_schedules, stages_of
 from qkfuse.errors import InputError
 
 _DEEPSPEED = "deepspeed.runtime.engine."
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel."
+_PIPELINING = "torch.distributed.pipelining."
+PASS_THE_SCHEDULE = (
+    "Under pipeline parallel, give the schedule in place of the model to qkfuse.Supervisor or qkfuse.watch."
+)
 _UNSUPPORTED = {
     "deepspeed.runtime.pipe.": "DeepSpeed's pipeline parallel",
-    "torch.distributed.pipelining.": "Pipeline parallel",
     "torch.nn.parallel.data_parallel.": "nn.DataParallel",
 }
 
 
 def engine_for(
-    model: nn.Module,
+    model: "nn.Module | PipelineSchedule",
     optimizers: Sequence[Optimizer],
     scaler: GradScaler | None,
     group: "torch.distributed.ProcessGroup | None",
 ) -> Engine:
-    if isinstance(model, list | tuple):
-        raise unsupported_engine("Pipeline parallel (a model in several parts)")
+    if is_schedule(model):
+        return PipelineEngine(model, optimizers, scaler, group)
     parts = list(model.modules()) if isinstance(model, nn.Module) else [model]
+    refuse_stages(parts)
     for prefix, name in _UNSUPPORTED.items():
         if _any_from(prefix, parts):
             raise unsupported_engine(name)
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
-    if not optimizers or not all(hasattr(optimizer, "param_groups") for optimizer in optimizers):
-        raise InputError("optimizer must be a torch optimizer, or a list of them.")
+    check_optimizers(optimizers)
     if _any_from(_DEEPSPEED, [model]):
         from qkfuse.engines.zero import ZeroEngine
 
@@ -46,6 +51,15 @@ def engine_for(
 
         return Fsdp1Engine(model, optimizers, scaler, group)
     return Engine(model, optimizers, scaler, group)
+
+
+def refuse_stages(parts: Sequence[object]) -> None:
+    """Watched as if it were whole, a stage would wait for ranks that are waiting for it."""
+    own = set(map(id, parts))
+    stages = (stage for schedule in live_schedules() for stage in stages_of(schedule))
+    is_stage = any(id(module) in own for stage in stages for module in stage.submod.modules())
+    if is_stage or isinstance(parts[0], list | tuple) or _any_from(_PIPELINING, parts):
+        raise InputError(f"The model is in several parts. {PASS_THE_SCHEDULE}")
 
 
 def _any_from(prefix: str, parts: Sequence[object]) -> bool:

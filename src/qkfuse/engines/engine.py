@@ -45,6 +45,7 @@ class Engine:
     """Whether a rank has flat pieces of the weights, and of the gradients that all ranks have made."""
     owns_update = False
     """Whether the engine's own `step` takes the place of the optimizer's."""
+    is_pipeline = False
 
     def __init__(
         self,
@@ -65,6 +66,18 @@ class Engine:
         scaler = scaler or next((o.scaler for o in given if hasattr(o, "gradient_state")), None)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.ranks = Ranks(group, self.device_of(self.model))
+        self.replicas = self.ranks
+        """The ranks that hold the same layers as this one, whole or in shards. Only a pipeline has others."""
+        self.stages = Ranks.alone(self.ranks.device)
+        """This rank's pipeline: one rank for each part of the model."""
+
+    def entries(self) -> list[nn.Module]:
+        """The modules that the training calls."""
+        return [self.outermost]
+
+    def takes_part(self, module: nn.Module) -> bool:
+        """Whether the training runs this module of `qkfuse.nn`."""
+        return True
 
     def device_of(self, module: nn.Module) -> torch.device:
         """Where it computes."""
@@ -174,7 +187,7 @@ class Engine:
 
     def updates(self, choose: Callable[[list[Group]], list[list[Piece]]]) -> Updates:
         """Hooks on the optimizers, which make the steps of the tensors that `choose` names smaller."""
-        return Updates(self.model, self.optimizers, self.ranks, choose)
+        return Updates(self.model, self.optimizers, self.replicas, choose)
 
     def trained(self, schedulers: Sequence[LRScheduler] = ()) -> Trained:
         """What a snapshot or a checkpoint holds."""
@@ -190,7 +203,7 @@ class Engine:
         sizes = torch._foreach_norm(
             plain, torch.inf
         )  # the largest entry, since a sum of squares may overflow
-        gathered = self.ranks.gather(
+        gathered = self.replicas.gather(
             torch.stack([size.to(self.ranks.device, torch.float32) for size in sizes])
         )
         return next(
@@ -204,7 +217,6 @@ class Engine:
     @torch.no_grad()
     def keeper_of_copies(self, weight: Tensor) -> str | None:
         """The name of an optimizer that builds `weight` from a copy of its own. Every rank calls it."""
-
         shard = next((each for each in self.shards() if each.parameter is weight), None)
         if shard is None:
             return None
@@ -212,13 +224,28 @@ class Engine:
         alike = [x for x in shard.state.values() if isinstance(x, Tensor) and x.shape == piece.shape]
         copied = any(torch.dist(x.to(piece), piece) < piece.norm() / 2 for x in alike)
         two_modes = hasattr(optimizer, "train_mode") or "train_mode" in optimizer.param_groups[0]
-        return type(optimizer).__name__ if any(self.ranks.gather_objects(copied)) or two_modes else None
+        return type(optimizer).__name__ if any(self.replicas.gather_objects(copied)) or two_modes else None
 
 
 def unsupported_engine(name: str) -> InputError:
     return InputError(
-        f"{name} is not supported. qkfuse runs under DDP, FSDP, tensor parallel and ZeRO-1, 2 and 3."
+        f"{name} is not supported. qkfuse runs under DDP, FSDP, ZeRO-1, 2 and 3, and torch's tensor, "
+        "context and pipeline parallel."
     )
+
+
+def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
+    if not optimizers or not all(hasattr(optimizer, "param_groups") for optimizer in optimizers):
+        raise InputError("optimizer must be a torch optimizer, or a list of them.")
+
+
+def without_ddp(model: nn.Module) -> nn.Module:
+    """It stays compiled, unless DDP is inside the compiled part."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        _spare_broadcast(model)
+        return model.module
+    has_ddp = isinstance(torch_private.compiled_inner(model), nn.parallel.DistributedDataParallel)
+    return _unwrapped(model) if has_ddp else model
 
 
 def compute_device(module: nn.Module) -> torch.device:

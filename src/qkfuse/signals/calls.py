@@ -79,7 +79,7 @@ class Calls:
         self.micro_batch = 0
         self.observers: list[Callable[[Call], AbstractContextManager[object]]] = []
         """Each stands around every such call, outside any compiled code."""
-        self._entries, self._inner = [engine.outermost], unwrapped(engine.model)
+        self._entries, self._inner = engine.entries(), unwrapped(engine.model)
         self._bytes = 0
         self._busy = self._seen = False
 

@@ -1,6 +1,7 @@
 """The step's loss and its parts, as means over micro-batches and ranks."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from qkfuse.errors import InputError, RunError
 from qkfuse.nn.probes import LossProbe
 from qkfuse.signals.collector import flat
 from qkfuse.signals.signal import Measurement, Reading, Report, Signal, Step, Subject
+from qkfuse.torch_private import saved_by
 
 _SUMS = ("weight", "loss", "cross_entropy", "z_loss", "head_calls")  # each loss is times its weight
 
@@ -45,6 +47,13 @@ class LossSignal(Signal):
         row = torch.cat([weight, losses, calls])
         self.sums = row if self.sums is None else self.sums + row
 
+    def join_micro_batches(self, *, average: bool) -> None:
+        """Makes them one of weight 1, whose loss is their mean or their sum."""
+        assert self.sums is not None
+        if average:
+            self.sums = self.sums / self.sums[0]
+        self.sums[:1].fill_(1)
+
     def clear(self) -> None:
         self.sums = None
         for probe in self.probes.values():
@@ -79,6 +88,22 @@ class LossSignal(Signal):
         weights, losses = (torch.tensor(self.by_rank[name], device="cpu") for name in ("weight", "loss"))
         badness = (losses / weights).nan_to_num(torch.inf, torch.inf, torch.inf)
         return int(badness.where(weights != 0, -torch.inf).argmax())
+
+
+def last_factor(loss: Tensor, *, on_device_too: bool = False) -> float | Tensor:
+    """The constant that the loss was last multiplied by, or 1 over the one that it was divided by."""
+    node: Any = loss.grad_fn
+    if node is None or node.name() not in ("DivBackward0", "MulBackward0"):
+        return 1.0
+    (source, _), (other_source, _) = node.next_functions
+    if source is None or other_source is not None or source.name().startswith("SumBackward"):
+        return 1.0  # a sum that is divided is a mean
+    other = saved_by(node, "other")
+    if other is None or (isinstance(other, Tensor) and other.numel() != 1):
+        return 1.0
+    if isinstance(other, Tensor) and not other.is_cpu:  # it stays there, so that the host need not wait
+        return other ** (1 if node.name() == "MulBackward0" else -1.0) if on_device_too else 1.0
+    return float(other) if node.name() == "MulBackward0" or not other else 1 / float(other)
 
 
 def loss_value(loss: Tensor) -> Tensor:

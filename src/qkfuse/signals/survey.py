@@ -24,6 +24,9 @@ from qkfuse.signals.tallies import Tallies, find_blocks
 
 _MOST_CALLS = 8  # of one module, in one step
 _SMALL_INPUT, _SHARE_OF_ROWS = 512, 4
+_OWN_KEYS = (
+    "the logits on other ranks' keys, under context parallel: the max logit and the entropy leave them out"
+)
 
 
 class Found(NamedTuple):
@@ -56,9 +59,10 @@ class Survey(Signal):
     def begin(self, step: Step) -> None:
         self._sampled, self._has_trained, self._calls = step.sampled, False, Counter()
         if step.sampled:
-            model = self.subject.model
+            model, engine = self.subject.model, self.subject.engine
             self._paths = module_paths(model)
-            blocks = find_blocks(model) or [x for x in model.children() if has_weights(x)]
+            parts = engine.entries() if engine.is_pipeline else [model]
+            blocks = [x for part in parts for x in find_blocks(part) or filter(has_weights, part.children())]
             self.tallies = Tallies({block: self._paths[block] for block in blocks})
         else:
             self.tallies.log_z.clear()  # it holds the step's inputs
@@ -94,10 +98,13 @@ class Survey(Signal):
     def measure(self, step: Step) -> Sequence[Measurement]:
         if not step.sampled:
             return ()
-        ranks = self.subject.engine.ranks
+        ranks = self.subject.engine.replicas
         calls: dict[str, Call] = {}
+        names = {module: name for name, module in self.subject.model.named_modules()}  # stages share a path
         for call in sorted(self.subject.calls.of_step, key=lambda call: not call.training):
-            calls.setdefault(self._paths.get(call.module, ""), call)
+            calls.setdefault(names.get(call.module, ""), call)
+        if any(call.in_context_parallel for call in calls.values()):
+            self.tallies.unmeasured("attention", _OWN_KEYS)
         by_rank = ranks.gather_objects(self._found_here(list(calls)))
         # A sharded model's passes hold collectives, so all ranks make the same ones, or none.
         common = [path for path in by_rank[0].called if all(path in each.called for each in by_rank)]
@@ -121,7 +128,7 @@ class Survey(Signal):
         """Of a large batch only the first rows, if the model takes that. It saves time and memory."""
         engine = self.subject.engine
         # Where a pass holds collectives, a failure on one rank alone would leave the others waiting.
-        is_whole = engine.ranks.count == 1 or any(
+        is_whole = engine.replicas.count == 1 or any(
             isinstance(x, DistributedDataParallel) for x in engine.outermost.modules()
         )
         for in_part in (True, False) if is_whole else (False,):

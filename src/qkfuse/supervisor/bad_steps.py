@@ -29,6 +29,8 @@ class BadSteps:
     def where(self, loss: float) -> str:
         rank = self._worst_rank(loss)
         where = " (on every rank)" if rank is None else f" (rank {rank})"
+        if self.engine.is_pipeline:
+            where = "" if rank is None or self.engine.replicas.count == 1 else f" (replica {rank})"
         if not math.isfinite(loss) or self.gradients.broken_ranks():
             self.broken_weight = self.engine.broken_weight()
         return (
@@ -67,12 +69,15 @@ class BadSteps:
         return [Alarm("non_finite_weights", message, data)]
 
     def _worst_rank(self, loss: float) -> int | None:
-        """The rank with the highest loss, or with the gradient that is not finite. None if all have that."""
+        """The rank with the highest loss, or with the gradient that is not finite. None if all have that.
+
+        In a pipeline, it is the rank's place among those that hold the same stages.
+        """
         broken = self.gradients.broken_ranks()
         if math.isfinite(loss) and broken:
             if self.engine.is_flat:  # the rank that holds such a piece need not have made it
                 return None
-            return broken[0] if len(broken) < max(self.engine.ranks.count, 2) else None
+            return broken[0] if len(broken) < max(self.engine.replicas.count, 2) else None
         return self.loss.worst_rank()
 
     def _epsilon_vanishes(self) -> bool:

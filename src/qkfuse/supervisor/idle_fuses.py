@@ -8,7 +8,7 @@ from qkfuse.supervisor.subject import fused_modules
 
 
 def check_same_fuses(subject: Subject) -> None:
-    if set(fused_modules(subject.model).values()) != subject.devices.keys():
+    if set(fused_modules(subject.engine).values()) != subject.devices.keys():
         raise RunError(
             "The model's fuses changed after its supervisor was built. "
             "Call qkfuse.install first, then build the optimizer and the supervisor."

@@ -67,17 +67,17 @@ class Incidents:
         earlier = self.sound_batches[0] if self.sound_batches else None
         postmortem = PostMortem(self.subject, self.buffers, batches, earlier)
         mine = postmortem.examine(spike=kind == "spike", loss_is_finite=math.isfinite(scalars["loss"]))
-        by_rank = engine.ranks.gather_objects(mine)
+        by_rank = engine.replicas.gather_objects(_of_all_stages(engine.stages.gather_objects(mine)))
         if rank is None:
             rank = next((index for index, facts in enumerate(by_rank) if "where" in facts), 0)
         facts = {"kind": kind, "step": step, "rank": rank, **by_rank[rank], "window": self._window()}
         facts |= {"alarms": list(self.first_alarms.values()), "optimizer_steps": _optimizer_steps(engine)}
         facts["rows"] = facts.get("rows") or heavy_rows(facts)
-        saves = rank == engine.ranks.rank
+        saves = rank == engine.replicas.rank and engine.stages.leads
         files = engine.ranks.gather_objects(
             self._save(step, postmortem.batch, facts["rows"]) if saves else None
         )
-        return {**facts, "batch_file": files[rank]}
+        return {**facts, "batch_file": next(filter(None, files), None)}
 
     def _window(self) -> dict[str, Any]:
         steps, scalars, by_tensor, learning_rates = zip(*self.window, strict=True)
@@ -120,6 +120,12 @@ class Incidents:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.examined = dict(state)
+
+
+def _of_all_stages(by_stage: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each fact from the first rank of a pipeline that has it."""
+    known = {name: fact for facts in by_stage[::-1] for name, fact in facts.items() if fact is not None}
+    return by_stage[0] | known
 
 
 def _optimizer_steps(engine: Engine) -> int | None:

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from qkfuse import torch_private
 from qkfuse.engines import Engine
 from qkfuse.errors import RunError
+from qkfuse.signals.loss import last_factor
 
 
 class Leftovers:
@@ -32,7 +33,7 @@ class Leftovers:
 
     def before_backward(self, loss: Tensor) -> None:
         if self.factors is not None:
-            self.factors.append(_last_factor(loss))
+            self.factors.append(float(last_factor(loss)))
         if self.epochs is None:
             self.after_step()
         self._check_schedulers()
@@ -92,17 +93,3 @@ class Leftovers:
 def _epoch(scheduler: LRScheduler) -> int:
     parts = getattr(scheduler, "_schedulers", [scheduler])  # ChainedScheduler has no count of its own
     return getattr(scheduler, "last_epoch", getattr(parts[0], "last_epoch", 0))
-
-
-def _last_factor(loss: Tensor) -> float:
-    """The Python number that the loss was last multiplied by, or 1 over the one that it was divided by."""
-    node: Any = loss.grad_fn
-    if node is None or node.name() not in ("DivBackward0", "MulBackward0"):
-        return 1.0
-    (source, _), (other_source, _) = node.next_functions
-    if source is None or other_source is not None or source.name().startswith("SumBackward"):
-        return 1.0  # a sum that is divided is a mean
-    other = torch_private.saved_by(node, "other")
-    if other is None or (isinstance(other, Tensor) and not (other.is_cpu and other.numel() == 1)):
-        return 1.0
-    return float(other) if node.name() == "MulBackward0" or not other else 1 / float(other)

@@ -38,6 +38,8 @@ class LogitHold:
         """The recent samples' steps and max logits."""
         self.holding_since: int | None = None
         self._layers: _Layers | None = None
+        self._paths: list[str] | None = None
+        """Of those layers, and in a pipeline of the other stages' too."""
 
     def follow(
         self, step: int, heads: Mapping[str, Mapping[str, list[float]]], calls: list[Call]
@@ -51,11 +53,12 @@ class LogitHold:
         self.peaks = [each for each in self.peaks if step - each[0] <= _DOUBLING_STEPS] + [
             (step, peaks[layer])
         ]
-        begins = not self.holding_since and self.has_taken_off() and layer in self._clippable(calls)
+        if not (self.holding_since or self.has_taken_off()):
+            return None
+        layers = self._clippable(calls)
+        begins = not self.holding_since and layer in (self._paths or ())
         self.holding_since = step if begins else self.holding_since
-        for path, (projections, kv_heads, head_dim) in (
-            self._clippable(calls).items() if self.holding_since else ()
-        ):
+        for path, (projections, kv_heads, head_dim) in layers.items() if self.holding_since else ():
             logits = torch.tensor(heads.get(path, {}).get("max_logit", []), device="cpu").nan_to_num(0, 0, 0)
             if (logits > HELD_AT).any():
                 with self.subject.engine.rewriting([each.layer for each in projections]):
@@ -79,7 +82,7 @@ class LogitHold:
     def wants_sample(self, step: int) -> bool:
         if self.holding_since:
             return step % _STEPS_WHILE_HELD == 0
-        return step % _STEPS_WHILE_RISING == 0 and self._layers != {} and self._is_rising(HELD_AT)
+        return step % _STEPS_WHILE_RISING == 0 and self._paths != [] and self._is_rising(HELD_AT)
 
     def _is_rising(self, above: float) -> bool:
         if not self.peaks or self.start is None:
@@ -100,6 +103,7 @@ class LogitHold:
             if not subject.attentions:
                 layers = self._traced(calls)
             self._layers = {path: layer for path, layer in layers.items() if self._can_rewrite(layer[0])}
+            self._paths = list(subject.engine.stages.joined(dict.fromkeys(self._layers)))
         return self._layers
 
     def _can_rewrite(self, projections: Sequence[Projection]) -> bool:
@@ -123,7 +127,7 @@ class LogitHold:
             if isinstance(site, AttentionSite) and site.projections and not site.obstacles.get("qk_clip")
             if not site.own.qk_norm
         }
-        agreed = all(paths == list(layers) for paths in engine.ranks.gather_objects(list(layers)))
+        agreed = all(paths == list(layers) for paths in engine.replicas.gather_objects(list(layers)))
         return layers if agreed else {}
 
     def state_dict(self) -> dict[str, Any]:

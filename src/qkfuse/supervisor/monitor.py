@@ -55,7 +55,8 @@ class Monitor:
         return [*map(self._alarm, drifts), *self._large_keys()]
 
     def _large_keys(self) -> list[Alarm]:
-        errors = {path: x for path, x in self.attention.key_errors().items() if x > _LARGEST_KEY_ERROR}
+        measured = self.subject.engine.stages.joined(self.attention.key_errors())
+        errors = {path: error for path, error in measured.items() if error > _LARGEST_KEY_ERROR}
         if self._warned_of_keys or not errors:
             return []
         self._warned_of_keys = True
@@ -68,7 +69,7 @@ class Monitor:
 
     def unmeasured(self) -> list[Alarm]:
         """After a sampled step: one event for all that could not be measured, and has not been listed yet."""
-        missed = dict(self.survey.found.missed)
+        missed = self.subject.engine.stages.joined(self.survey.found.missed)
         if not self.survey.saw_a_call:  # the calls of its parts are followed from the next step on
             self._unseen += 1
             self.owed += self._unseen == 1
@@ -87,12 +88,14 @@ class Monitor:
         return [Alarm("unmeasured", f"not measured: {'; '.join(reasons)}", {"paths": new})]
 
     def _alarm(self, drift: Drift) -> Alarm:
+        place = {"layer": drift.layer, "head": drift.head}
+        if self.subject.engine.is_pipeline:  # only the layer's own stage has its values by rank
+            return Alarm(drift.kind, drift.message, place)
         if drift.layer is None or drift.head is None:
             rank = self.output.furthest_rank(drift.statistic, drift.start)
         else:
             rank = self.attention.furthest_rank(drift.statistic, drift.layer, drift.head)
-        place = {"layer": drift.layer, "head": drift.head, "rank": rank}
-        return Alarm(drift.kind, f"{drift.message} (rank {rank})", place)
+        return Alarm(drift.kind, f"{drift.message} (rank {rank})", {**place, "rank": rank})
 
     def _seen_dtype(self) -> str:
         weights = self.subject.model.parameters()

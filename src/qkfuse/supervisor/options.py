@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 import torch
 
 from qkfuse.errors import InputError, check_count, check_number, unknown_name
 from qkfuse.fuses import Fuses
 from qkfuse.rules.precision import logit_limit
+from qkfuse.rules.spikes import OnSpike
 from qkfuse.signals import Signal
-
-OnSpike = Literal["record", "skip", "stop", "rollback", "rescue"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +28,8 @@ class Options:
     snapshot_memory: float = 8.0
     """The GiB of host memory that a rank's snapshots may take. Those past it go to the disk."""
     sample_every: int | None = None
-    """How often the heads are measured while nothing drifts: by default at 10, 25, 50 and each 100th step."""
+    """How often the heads are measured while nothing drifts: by default at 10, 25, 50 and each 100th step.
+    A run's first two steps and its last are always measured."""
     log: Any = None
     """A function of (step, scalars), a TensorBoard `SummaryWriter`, or a list of them."""
     signals: Sequence[Signal] = ()

@@ -36,7 +36,9 @@ class PostMortem:
 
     def examine(self, *, spike: bool, loss_is_finite: bool) -> dict[str, Any]:
         """This rank's facts. The step's gradients are spoilt only if they were not finite anyway."""
-        if self._on_all(self.batch.calls):
+        # Only its schedule can run a pipeline's backward pass.
+        can_run = spike or not loss_is_finite or not self.subject.engine.is_pipeline
+        if can_run and self._on_all(self.batch.calls):
             with self.subject.calls.replaying():
                 self.buffers.restore(broken_only=False)  # these are copies, until the replay ends
                 if spike:
@@ -114,7 +116,8 @@ class PostMortem:
         if criterion is not None and rows and len(criterion.losses) % rows == 0:
             by_row = criterion.losses.reshape(rows, -1)
             losses = (by_row.sum(1) / (by_row != 0).sum(1)).tolist()
-        wanted = self.ranks.gather_objects(rows if losses is None and call.losses else 0)
+        by_pieces = losses is None and call.losses and not self.subject.engine.is_pipeline
+        wanted = self.ranks.gather_objects(rows if by_pieces else 0)
         if (pieces := min(_MOST_PIECES, *wanted)) > 1:
             size, losses = math.ceil(rows / pieces), []
             for start in range(0, size * pieces, size):

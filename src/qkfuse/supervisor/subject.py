@@ -9,7 +9,8 @@ from torch import nn
 
 from qkfuse.distributed.gradients import parameters_of
 from qkfuse.distributed.wrappers import plain_name
-from qkfuse.engines import Engine, unsupported_engine
+from qkfuse.engines import Engine
+from qkfuse.engines.choice import PASS_THE_SCHEDULE
 from qkfuse.errors import InputError
 from qkfuse.fuses import Fuses, Plan
 from qkfuse.nn import Attention, HeadLoss
@@ -26,7 +27,7 @@ def find_subject(engine: Engine, total_steps: int | None, recipe: Fuses) -> Subj
     attentions: dict[str, Attention] = {}
     losses: dict[str, HeadLoss] = {}
     devices: dict[nn.Module, torch.device] = {}
-    for name, module in fused_modules(model).items():
+    for name, module in fused_modules(engine).items():
         # What `install` adds stands for the module that it was added to.
         path = plain_name(f"{name}.").removesuffix("qkfuse.").removesuffix(".")
         parent = _parent_with_weights(model, name)
@@ -37,14 +38,15 @@ def find_subject(engine: Engine, total_steps: int | None, recipe: Fuses) -> Subj
         attentions[path] = module
         if module.split.mesh is None:
             _find_head_split(module, parent)
-    _check_optimizers(engine, attentions)
-    plan = _plan(attentions, losses).with_whole_model(_whole_model_fuses(engine, recipe))
+    engine.stages.each(lambda: _check_optimizers(engine, attentions))
+    plan = _plan(engine, attentions, losses).with_whole_model(_whole_model_fuses(engine, recipe))
     _check_ranks_agree(engine, plan, total_steps)
     return Subject(engine, attentions, losses, devices, plan, total_steps, Calls(engine))
 
 
-def fused_modules(model: nn.Module) -> dict[str, Attention | HeadLoss]:
-    return {name: each for name, each in model.named_modules() if isinstance(each, Attention | HeadLoss)}
+def fused_modules(engine: Engine) -> dict[str, Attention | HeadLoss]:
+    named = engine.model.named_modules()
+    return {name: x for name, x in named if isinstance(x, Attention | HeadLoss) and engine.takes_part(x)}
 
 
 def _check_optimizers(engine: Engine, attentions: dict[str, Attention]) -> None:
@@ -77,15 +79,16 @@ def _whole_model_fuses(engine: Engine, recipe: Fuses) -> Fuses:
     return next(iter(choices), Fuses())
 
 
-def _plan(attentions: dict[str, Attention], losses: dict[str, HeadLoss]) -> Plan:
+def _plan(engine: Engine, attentions: dict[str, Attention], losses: dict[str, HeadLoss]) -> Plan:
     """Each module applies its own side. What it names of the other side must act somewhere."""
-    modules: list[Attention | HeadLoss] = [*attentions.values(), *losses.values()]
-    for fuses in dict.fromkeys(module.fuses for module in modules):
+    of_layers = engine.stages.joined({path: layer.fuses for path, layer in attentions.items()})
+    of_heads = engine.stages.joined({path: head.fuses for path, head in losses.items()})
+    for fuses in dict.fromkeys([*of_layers.values(), *of_heads.values()]):
         for fuse in fuses.active():
             if fuse.side == "model":
                 continue
-            takers = [each for each in modules if isinstance(each, HeadLoss) == (fuse.side == "output")]
-            if any(fuse in taker.fuses.active() for taker in takers):
+            takers = of_heads if fuse.side == "output" else of_layers
+            if any(fuse in taken.active() for taken in takers.values()):
                 continue
             if not takers or fuse.side == "attention" or fuse.lasts(fuses):
                 kind = "HeadLoss" if fuse.side == "output" else "Attention"
@@ -93,10 +96,12 @@ def _plan(attentions: dict[str, Attention], losses: dict[str, HeadLoss]) -> Plan
                     f"The fuses include {fuse.label}, but the model has no qkfuse.nn.{kind} that applies it. "
                     "Give the same fuses to both kinds of module, and make each a submodule of the model."
                 )
-            for head in takers:  # it acts only in training, so a head can take it up now
-                head.fuses = replace(head.fuses, **{field: getattr(fuses, field) for field in fuse.fields})
-    plan = Plan({path: layer.fuses.on_side("attention") for path, layer in attentions.items()})
-    plan.update({path: head.fuses.on_side("output") for path, head in losses.items()})
+            for path, taken in of_heads.items():  # it acts only in training, so a head can take it up now
+                of_heads[path] = replace(taken, **{field: getattr(fuses, field) for field in fuse.fields})
+    for path, head in losses.items():
+        head.fuses = of_heads[path]
+    plan = Plan({path: fuses.on_side("attention") for path, fuses in of_layers.items()})
+    plan.update({path: fuses.on_side("output") for path, fuses in of_heads.items()})
     return plan
 
 
@@ -104,8 +109,8 @@ def _check_ranks_agree(engine: Engine, plan: Plan, total_steps: int | None) -> N
     names = " ".join(name for name, _ in engine.model.named_parameters())
     mine = (hashlib.sha256(names.encode()).hexdigest(), plan, total_steps)
     models, plans, totals = zip(*engine.ranks.gather_objects(mine), strict=True)
-    if len(set(models)) > 1:
-        raise unsupported_engine("Pipeline parallel (the ranks hold different parameters)")
+    if len(set(models)) > engine.stages.count:
+        raise InputError(f"The ranks hold different parameters. {PASS_THE_SCHEDULE}")
     if len(set(totals)) > 1:
         raise InputError(f"The ranks disagree on total_steps: {', '.join(map(str, totals))}.")
     for other in plans:

@@ -13,11 +13,13 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from qkfuse.engines.pipeline_private import PipelineSchedule, is_schedule
 from qkfuse.errors import InputError, RunError, check_count, check_number
 from qkfuse.signals.collector import flat
 from qkfuse.signals.loss import loss_value
 from qkfuse.supervisor.leftovers import Leftovers
 from qkfuse.supervisor.options import as_list
+from qkfuse.supervisor.pipeline import PipelineWatch
 from qkfuse.supervisor.result import StepResult
 from qkfuse.supervisor.watch import Watch, peak_learning_rates
 
@@ -29,6 +31,7 @@ class Supervisor:
 
     Args:
         model: On its device. It may be wrapped in DDP, sharded or compiled, or be a DeepSpeed engine.
+            Or a pipeline's schedule, whose `step` then takes the place of `backward`.
         optimizer: One or several. Accelerate's bring their GradScaler with them.
         total_steps: The run's optimizer steps, of which an anneal's window is a share.
         run_dir: Where the run record and the checkpoints go.
@@ -40,7 +43,7 @@ class Supervisor:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: "nn.Module | PipelineSchedule",
         optimizer: Optimizer | Sequence[Optimizer],
         *,
         total_steps: int | None = None,
@@ -60,9 +63,14 @@ class Supervisor:
             raise InputError("ReduceLROnPlateau needs your metric: step it yourself, and leave it out here.")
         if any(isinstance(each, torch.optim.LBFGS) for each in given):
             raise InputError("LBFGS runs its own forward and backward passes, which cannot be supervised.")
-        self.watch = watch = Watch(
-            model, given, total_steps=total_steps, run_dir=run_dir, scaler=scaler, **options
-        )
+        options |= {"total_steps": total_steps, "run_dir": run_dir, "scaler": scaler}
+        if is_schedule(model):
+            pipeline = PipelineWatch(model, given, **options)
+            pipeline.after_passes = self._after_pipeline_passes
+            watch: Watch = pipeline
+        else:
+            watch = Watch(model, given, **options)
+        self.watch = watch
         self.engine = engine = watch.engine
         self.optimizers, self.scaler = engine.optimizers, engine.scaler
         self.schedulers = [s for s in self.schedulers if getattr(s, "scheduler", s) not in engine.schedulers]
@@ -179,6 +187,10 @@ class Supervisor:
         self.watch.close()
         self._leftovers.close()
 
+    def _after_pipeline_passes(self) -> None:
+        self._counts_tokens = False
+        self._leftovers.after_backward()
+
     def _step(self) -> StepResult:
         if self._counts_tokens is not None:  # or the watch reports a step with no loss
             self._changed_by_hand = self._leftovers.before_step()
@@ -230,9 +242,7 @@ class Supervisor:
     def _update(self, grad_norm: float) -> None:
         factor = self._correction
         if self.max_grad_norm:
-            # In fp32 and in torch's order, so that the weights are those of a loop with clip_grad_norm_.
-            norm = torch.tensor(grad_norm, dtype=torch.float32, device="cpu")
-            factor *= min(float(self.max_grad_norm / (norm + _CLIP_EPSILON)), 1.0)
+            factor *= clip_factor(grad_norm, self.max_grad_norm)
         if factor != 1:
             self.engine.scale_gradients(factor)
         self.engine.update()
@@ -244,6 +254,12 @@ class Supervisor:
                 return self._step_schedulers(False)
         for scheduler in self.schedulers:
             scheduler.step()
+
+
+def clip_factor(grad_norm: float, max_grad_norm: float) -> float:
+    """In fp32 and in torch's order, so that the weights are those of a loop with clip_grad_norm_."""
+    norm = torch.tensor(grad_norm, dtype=torch.float32, device="cpu")
+    return min(float(max_grad_norm / (norm + _CLIP_EPSILON)), 1.0)
 
 
 def _clipped_by_hand(reason: str) -> RunError:

@@ -5,11 +5,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from qkfuse.engines import engine_for
+from qkfuse.engines.choice import PASS_THE_SCHEDULE
+from qkfuse.engines.pipeline_private import PipelineSchedule
 from qkfuse.errors import InputError, RunError, check_count
 from qkfuse.fuses import FUSES, Driver, Fuses
 from qkfuse.runlog import Header
@@ -52,9 +55,11 @@ class Watch:
         **options: The fields of `Options`.
     """
 
+    joins_stages = False
+
     def __init__(
         self,
-        model: nn.Module,
+        model: "nn.Module | PipelineSchedule",
         optimizers: Optimizer | Sequence[Optimizer],
         *,
         total_steps: int | None = None,
@@ -66,6 +71,8 @@ class Watch:
         self.options = chosen = Options.of(options)
         total_steps = None if total_steps is None else check_count("total_steps", total_steps)
         self.engine = engine_for(model, as_list(optimizers), scaler, chosen.group)
+        if self.engine.is_pipeline and not self.joins_stages:
+            raise InputError(PASS_THE_SCHEDULE)
         self.ranks = self.engine.ranks
         self.subject = subject = find_subject(self.engine, total_steps, Fuses.of(chosen.recipe))
         if strict and (problem := vanishing_epsilon(self.engine)):
@@ -155,8 +162,7 @@ class Watch:
         factor = (lambda: grad_factor(self.loss.mean_weight)) if callable(grad_factor) else grad_factor
         self.gradients.take(grad_norm, factor, loss_scale, device)
         with self.recovery.measuring(self._step.number):
-            report = collect(self.signals, self._step, self.ranks, device)
-        check_z_loss(self.subject, self.loss.by_rank["head_calls"])
+            report = self._measure(device)
         first_state = self.state_dict() if self.recovery.needs_first_snapshot(self.steps) else None
         if self.monitor.dtype is None or self._step.sampled:
             self.monitor.settle_dtype()
@@ -178,7 +184,7 @@ class Watch:
         self.steps += 1
         for driver in self.drivers.values():
             driver.after_update(report.feedback)
-        if self._measures_update(result):
+        if self._samples_update(result):
             self._add_update(result)
         if not result.skipped:
             self.bad_steps.updated = True
@@ -204,17 +210,7 @@ class Watch:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values. The anneals and the running RMS are in the model's own state."""
-        return stored.pack(
-            {
-                "run_id": self.recorder.run_id,
-                "steps": self.steps,
-                "guard": self.guard.state_dict(),
-                "monitor": self.monitor.state_dict(),
-                "rescue": self.recovery.state_dict(),
-                "incidents": self.incidents.state_dict(),
-                "fuses": {name: driver.state_dict() for name, driver in self.drivers.items()},
-            }
-        )
+        return stored.pack(self._state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call it once the model's state is loaded. The record goes on from the saved step."""
@@ -283,8 +279,22 @@ class Watch:
         self._load(state)
         self.guard.skips, self.guard.rollbacks, self.incidents.examined = counts
 
+    def _state(self) -> dict[str, Any]:
+        return {
+            "run_id": self.recorder.run_id,
+            "steps": self.steps,
+            "guard": self.guard.state_dict(),
+            "monitor": self.monitor.state_dict(),
+            "rescue": self.recovery.state_dict(),
+            "incidents": self.incidents.state_dict(),
+            "fuses": {name: driver.state_dict() for name, driver in self.drivers.items()},
+        }
+
+    def _unpack(self, packed: Mapping[str, Any]) -> dict[str, Any]:
+        return stored.unpack(packed, self.subject.attentions)
+
     def _load(self, packed: Mapping[str, Any]) -> dict[str, Any]:
-        state = stored.unpack(packed, self.subject.attentions)
+        state = self._unpack(packed)
         self.guard.load_state_dict(state["guard"])
         self.monitor.load_state_dict(state["monitor"])
         for name in self.drivers.keys() & state["fuses"].keys():
@@ -309,6 +319,20 @@ class Watch:
             signal.begin(self._step)
         self.subject.calls.begin_step()
         self.buffers.keep()
+
+    def _measure(self, device: torch.device) -> Report:
+        report = collect(self.signals, self._step, self.engine.replicas, device)
+        check_z_loss(self.subject, self.loss.by_rank["head_calls"])
+        return report
+
+    def _measure_update(self) -> Report:
+        return collect(self.signals, self._step, self.engine.replicas, self.ranks.device, of_update=True)
+
+    def _fuse_scalars(self, report: Report, skipped: bool) -> dict[str, float]:
+        scalars: dict[str, float] = {}
+        for driver in self.drivers.values():
+            scalars |= driver.before_update(report.feedback, skipped)
+        return scalars
 
     def _conclude(self, report: Report) -> StepResult:
         step, scalars, batches = self._step.number, report.scalars, self.labels.micro_batches
@@ -338,8 +362,7 @@ class Watch:
             alarms.append(self.bad_steps.alarm(step, loss, ruling, batches))
             self.loss.clear()  # of any post-mortem's passes
         alarms += self.recovery.take_alarms()
-        for driver in self.drivers.values():
-            scalars |= driver.before_update(report.feedback, skipped)
+        scalars |= self._fuse_scalars(report, skipped)
         result = StepResult(
             step=step,
             judgement=ruling.judgement,
@@ -356,18 +379,18 @@ class Watch:
             self.engine.skip()
             # A scaler's routine overflow leaves a sound forward pass, which a plain loop keeps too.
             self.buffers.restore(broken_only=ruling.alarm is None)
-        for signal in self.signals if self._measures_update(result) else ():
+        for signal in self.signals if self._samples_update(result) else ():
             signal.before_update(self._step)
         return result
 
     def _weights_seem_sound(self) -> bool:
         return not self.guard.bad_in_a_row and self.bad_steps.broken_weight is None
 
-    def _measures_update(self, result: StepResult) -> bool:
+    def _samples_update(self, result: StepResult) -> bool:
         return not result.skipped and (self._step.sampled or self.guard.bad_in_a_row == 1)
 
     def _add_update(self, result: StepResult) -> None:
-        report = collect(self.signals, self._step, self.ranks, self.ranks.device, of_update=True)
+        report = self._measure_update()
         self.recorder.values(result.step, report.scalars, report.by_path)
         result.scalars.update(report.scalars)  # the incident window holds this dict too
         result.signals.update(report.by_path)

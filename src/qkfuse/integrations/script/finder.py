@@ -22,6 +22,7 @@ from qkfuse import torch_private
 from qkfuse.distributed.ranks import Ranks
 from qkfuse.engines import engine_for
 from qkfuse.engines.flat import FlatEngine
+from qkfuse.engines.pipeline_private import PipelineSchedule, device_of, stages_of, trains
 from qkfuse.errors import InputError, QkfuseError, RunError
 from qkfuse.fuses import Fuses
 from qkfuse.integrations.script import calls, recipe
@@ -31,6 +32,7 @@ from qkfuse.integrations.script.last_step import record_if_broken
 from qkfuse.integrations.script.launch import Launch, say
 from qkfuse.integrations.script.loop import Loop, loop_of
 from qkfuse.integrations.script.models import ids, model_of, plain_model, trained_by, without_overlap
+from qkfuse.integrations.script.pipeline import PipelineLoop, optimizers_of, weights_of
 from qkfuse.integrations.script.session import Call
 from qkfuse.integrations.script.zero import FoundZeroLoop, optimizer_inside
 from qkfuse.nn.split import is_sharded
@@ -48,6 +50,7 @@ class Finder:
         """Those that were built after training began."""
         self.inherited: list[Loop] = []
         """Loops that a new optimizer may go on with, though the script has dropped the old one."""
+        self.schedules: WeakSet[PipelineSchedule] = WeakSet()
         self.adoptions, self.stopped, self.training = 0, False, False
         session.host = self
         logger = logging.getLogger("qkfuse")  # the script's own logging may go to stdout
@@ -58,6 +61,33 @@ class Finder:
     def meet(self, built: Optimizer | nn.Module) -> None:
         """An optimizer, or a DeepSpeed engine."""
         calls.tell(self._meet if isinstance(built, Optimizer) else self._meet_deepspeed, built)
+
+    def meet_pipeline(self, schedule: PipelineSchedule) -> bool:
+        """Every rank calls it as the schedule's passes begin. Returns whether it was adopted just now."""
+        if schedule in self.schedules or not trains(schedule):
+            return False
+        self.schedules.add(schedule)
+        weights = weights_of(schedule)
+        for optimizer in [each for each in self.met if trained_by([each]) & weights]:
+            if (loop := loop_of(optimizer)) is not None:
+                loop.close()
+            session.forget(optimizer)
+        if (theirs := vars(schedule).get("qkfuse_watch")) is not None:
+            self._refuse_flags()
+            self._note_record(theirs)
+            return False
+        launch, optimizers = self.launch, optimizers_of(schedule, self.met)
+        try:
+            options, to_install = self._options(nn.ModuleList(stage.submod for stage in stages_of(schedule)))
+            if to_install.active():
+                raise InputError("A pipeline needs qkfuse.install in the script, before the model is split.")
+            folder = Ranks(None, device_of(schedule)).leader(lambda: choose_folder(launch, optimizers))
+            watch = PipelineLoop(schedule, optimizers, folder, options, failed=self.failed).watch
+        except Exception as error:  # noqa: BLE001, since the script must go on whatever the reason
+            self._give_up([], error)
+            return False
+        self._note_record(watch)
+        return True
 
     def adopt(self, optimizers: Sequence[Optimizer], call: Call | None) -> None:
         self.adoptions += 1
@@ -158,23 +188,10 @@ class Finder:
         self, model: nn.Module, optimizers: list[Optimizer], modules: list[nn.Module], call: Call | None
     ) -> None:
         launch = self.launch
-        options: dict[str, Any] = {"metadata": {"script": launch.script}, "strict": False}
+        options, to_install = self._options(model)
         engine = engine_for(plain_model(model), optimizers, None, None)
         is_split = engine.is_flat or any(map(is_sharded, engine.parameters()))
         options["group"] = self._group(optimizers, modules, is_split)
-        if launch.on_spike in (None, "record"):
-            options["max_skips"] = sys.maxsize  # the exit code is the script's own
-        else:
-            options["on_spike"] = launch.on_spike
-        options["total_steps"] = launch.total_steps
-        if launch.total_steps is None and recipe.needs_total_steps(model):
-            self._refuse(
-                'the model has an anneal, as "release" does, which needs the number of optimizer steps in '
-                "the run: qkfuse run --total-steps N ..."
-            )
-        fuses = Fuses.of(launch.recipe or "none")
-        options["recipe"] = fuses.on_side("model")
-        to_install = fuses.without(*options["recipe"].active())
         if to_install.active():
             keys = list(model.state_dict())
             recipe.fit(to_install, engine, call)
@@ -189,6 +206,24 @@ class Finder:
         self.own.add(loop)
         if to_install.active():
             recipe.check_keys(model, keys)
+
+    def _options(self, model: nn.Module) -> tuple[dict[str, Any], Fuses]:
+        """The loop's, and the part of the recipe that must be installed."""
+        launch = self.launch
+        options: dict[str, Any] = {"metadata": {"script": launch.script}, "strict": False}
+        if launch.on_spike in (None, "record"):
+            options["max_skips"] = sys.maxsize  # the exit code is the script's own
+        else:
+            options["on_spike"] = launch.on_spike
+        options["total_steps"] = launch.total_steps
+        if launch.total_steps is None and recipe.needs_total_steps(model):
+            self._refuse(
+                'the model has an anneal, as "release" does, which needs the number of optimizer steps in '
+                "the run: qkfuse run --total-steps N ..."
+            )
+        fuses = Fuses.of(launch.recipe or "none")
+        options["recipe"] = fuses.on_side("model")
+        return options, fuses.without(*options["recipe"].active())
 
     def _group(
         self, optimizers: list[Optimizer], modules: list[nn.Module], is_split: bool

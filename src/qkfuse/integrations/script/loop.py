@@ -104,19 +104,7 @@ class Loop:
             self.drop_step()
 
     def resume(self) -> None:
-        """Goes on from the checkpoint that the optimizers have loaded. Else it begins a new record."""
-        run_dir, optimizers = self.run_dir, self.optimizers
-
-        def look() -> tuple[dict[str, Any] | None, int]:
-            state = None if run_dir is None else saves.find(run_dir, optimizers)
-            return state, saves.steps_taken(optimizers[0])
-
-        state, steps = self.watch.ranks.leader(look)
-        if state is not None:
-            self.watch.load_state_dict(state)
-        else:
-            self.watch.start_at(steps)
-            self.watch.restart(finished_too=True)
+        saves.resume(self.watch, self.run_dir)
 
     def save(self, optimizer: Optimizer) -> None:
         if self.run_dir is not None and self.watch.ranks.leads and self.result is not None:

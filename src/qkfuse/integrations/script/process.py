@@ -18,11 +18,18 @@ from typing import Any
 from qkfuse.integrations.script import verdict
 from qkfuse.integrations.script.launch import STARTUP, VARIABLE, Launch
 
+_SCHEDULES = "torch.distributed.pipelining.schedules"
+
 
 def start(launch: Launch) -> None:
     process = _Process(launch)
     atexit.register(process.end)  # the first to be registered runs last
-    for name, meet in (("torch", process.meet_torch), ("deepspeed", process.meet_deepspeed)):
+    libraries = {
+        "torch": process.meet_torch,
+        "deepspeed": process.meet_deepspeed,
+        _SCHEDULES: process.meet_pipelining,
+    }
+    for name, meet in libraries.items():
         if name in sys.modules:
             meet()
         else:
@@ -81,6 +88,12 @@ class _Process:
         if (engine := getattr(sys.modules["deepspeed"], "DeepSpeedEngine", None)) is not None:
             engine.__init__ = self._telling(engine.__init__)
 
+    def meet_pipelining(self) -> None:
+        """A pipeline's ranks can meet only as its passes begin. Later, the stages wait for each other."""
+        schedules = sys.modules[_SCHEDULES]
+        for kind in (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti):
+            kind.step = self._telling_of_pipeline(kind.step)
+
     def end(self, how: str | None = None) -> None:
         if self.ended:
             return
@@ -102,14 +115,25 @@ class _Process:
         @wraps(method)
         def tell(built: Any, *args: Any, **kwargs: Any) -> None:
             method(built, *args, **kwargs)
-            if self.finder is None and not self.failed:
-                self._make_finder()
+            self._make_finder()
             if self.finder is not None:
                 self.finder.meet(built)
 
         return tell
 
+    def _telling_of_pipeline(self, step: Callable[..., object]) -> Callable[..., object]:
+        @wraps(step)
+        def tell(schedule: Any, *args: Any, **kwargs: Any) -> object:
+            self._make_finder()
+            if self.finder is not None and self.finder.meet_pipeline(schedule):
+                return schedule.step(*args, **kwargs)  # which is now watched
+            return step(schedule, *args, **kwargs)
+
+        return tell
+
     def _make_finder(self) -> None:
+        if self.finder is not None or self.failed:
+            return
         try:
             from qkfuse.integrations.script.finder import Finder
 

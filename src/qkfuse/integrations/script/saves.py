@@ -18,6 +18,7 @@ from qkfuse.distributed.gradients import parameters_of
 from qkfuse.files import staged
 from qkfuse.nn.split import is_sharded
 from qkfuse.runlog import RECORD_NAME
+from qkfuse.supervisor import Watch
 
 _FOLDER = ".saves"
 _KEPT = 100
@@ -44,6 +45,22 @@ def find(run_dir: Path, optimizers: Sequence[Optimizer]) -> dict[str, Any] | Non
             if state["run_id"] == json.loads(record.readline())["run_id"]:
                 return state
     return None
+
+
+def resume(watch: Watch, run_dir: Path | None) -> None:
+    """Goes on from the checkpoint that the optimizers have loaded. Else it begins a new record."""
+    optimizers = watch.engine.optimizers
+
+    def look() -> tuple[dict[str, Any] | None, int]:
+        state = None if run_dir is None else find(run_dir, optimizers)
+        return state, steps_taken(optimizers[0])
+
+    state, steps = watch.ranks.leader(look)
+    if state is not None:
+        watch.load_state_dict(state)
+    else:
+        watch.start_at(steps)
+        watch.restart(finished_too=True)
 
 
 def steps_taken(optimizer: Optimizer) -> int:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from qkfuse.distributed.gradients import parameters_of
 from qkfuse.distributed.ranks import Ranks
+from qkfuse.engines.choice import refuse_stages
 from qkfuse.errors import RunError
 from qkfuse.integrations.script.gradients import Trail, Trails, loss_scale
 from qkfuse.integrations.script.loop import Loop, loop_of
@@ -80,6 +81,7 @@ class Session:
         self._adopt([each for each in new if (trained_by([each]) | new[each].copied_weights) & weights], call)
         for loop in self.loops():
             if not loop.started and trained_by(loop.optimizers) & weights:
+                refuse_stages(list(call.module.modules()))  # its schedule was built after `watch`
                 loop.start()
 
     def scaled(self, scaler: GradScaler, outputs: object) -> None:

@@ -37,9 +37,14 @@ class Modules:
         for module in self.paths:
             if isinstance(module, nn.Embedding):
                 self.note_embedding(module, module.num_embeddings)
+        for path, size in vars(model).get("qkfuse_embeddings", {}).items():  # of a pipeline's other stages
+            self._note_size(path, size)
 
     def note_embedding(self, module: nn.Module, size: int) -> None:
-        if not _NO_VOCABULARY.search(self.paths[module].rpartition(".")[2]):
+        self._note_size(self.paths[module], size)
+
+    def _note_size(self, path: str, size: int) -> None:
+        if not _NO_VOCABULARY.search(path.rpartition(".")[2]):
             self.vocabularies.add(size)
 
     @property
