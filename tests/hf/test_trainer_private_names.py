@@ -8,6 +8,7 @@ import torch
 import transformers
 import trl
 from accelerate.utils.constants import FSDP_MODEL_NAME
+from packaging.version import Version
 from trl.trainer.utils import add_fused_lm_head
 
 from qkfuse.integrations.trainer import private
@@ -23,6 +24,8 @@ FIRST_ARGUMENTS = {
     "load_best": [],
     "save_checkpoint": ["model"],
 }
+
+needs_newer_trl = pytest.mark.skipif(Version(trl.__version__) < Version("1.21"), reason="TRL 1.15 lacks it")
 
 
 def test_the_trainer_calls_each_private_method_that_we_wrap(tmp_path):
@@ -63,13 +66,19 @@ def test_trls_fused_head():
     assert not ours.has_own_forward(model)
     add_fused_lm_head(model)
     assert ours.has_own_forward(model)
-    assert "support_ids" in inspect.signature(model.forward.__func__, follow_wrapped=False).parameters
     ours.after_fused_head(model, lambda inputs, output: seen.append(output))
     expected = model(ids).logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
     model(ids, labels=ids, fused_lm_head=True)
     (output,) = seen
     torch.testing.assert_close(output.log_probs, expected)
     assert torch.equal(output.label_mask, torch.ones_like(expected, dtype=torch.bool))
+
+
+@needs_newer_trl
+def test_trls_fused_head_can_narrow_the_vocabulary():
+    model = tiny()
+    add_fused_lm_head(model)
+    assert "support_ids" in inspect.signature(model.forward.__func__, follow_wrapped=False).parameters
 
 
 def test_trls_trainers(tmp_path):
@@ -82,7 +91,9 @@ def test_trls_trainers(tmp_path):
     assert not ours.gives_plain_log_probs(policy, {})
 
 
-@pytest.mark.parametrize("kind", ["GRPO", "RLOO", "Distillation", "AsyncGRPO"])
+@pytest.mark.parametrize(
+    "kind", ["GRPO", "RLOO", "Distillation", pytest.param("AsyncGRPO", marks=needs_newer_trl)]
+)
 def test_trls_vllm_settings(kind):
     fields = {field.name for field in dataclasses.fields(getattr(trl, f"{kind}Config"))}
     assert "vllm_server_base_url" in fields

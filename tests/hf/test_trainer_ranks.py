@@ -1,6 +1,8 @@
 import pickle
 
+import accelerate
 import pytest
+from packaging.version import Version
 
 from qkfuse.runlog import read_run
 from tests.hf import trainer_ranks
@@ -16,6 +18,10 @@ def two_ranks(tmp_path_factory):
     return folder, *(pickle.loads((folder / f"rank-{rank}.pickle").read_bytes()) for rank in "01")
 
 
+@pytest.mark.skipif(
+    Version(accelerate.__version__) < Version("1.16"),
+    reason="with Accelerate 1.10, a stock LoRA model does not resume exactly under FSDP2 either",
+)
 @pytest.mark.parametrize("layout", trainer_ranks.FSDP_LAYOUTS)
 def test_lora_and_qk_clip_resume_exactly_under_fsdp2(two_ranks, layout):
     for found in two_ranks[1:]:
