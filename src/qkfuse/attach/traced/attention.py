@@ -62,7 +62,7 @@ def read_attention(trace: Trace, call: Call, loud: Call, paths: Mapping[nn.Modul
         site.own = Fuses(qk_norm=True)
         gains = ([w for w in weights if not call.is_large(w)] for weights in (q_weights, k_weights))
         site.own_norm = _own_norm(module, trace, *gains)
-        reading.drop_sources("its softmax takes more than q·k, so no factor fits after its own norm")
+        reading.drop_sources("its softmax may take more than q·k, so no factor fits after its own norm")
         del site.obstacles["qk_clip"]  # its norm is the reason
     elif growth != {LOUDER}:
         reading.drop_sources("its q or k does not grow in step with the layer that makes it")
@@ -84,6 +84,10 @@ def _growth(quiet: Tensor, loud: Tensor) -> float | None:
 def _read_scores(reading: Reading, loud: Call) -> None:
     """A hand-written softmax may take more than q·k times a number: a bias, a cap, or a mix of heads."""
     call, site = reading.call, reading.site
+    if call.kind == "flex":
+        site.scale, site.measurable, reading.scores_are_plain = call.scale, False, False
+        site.obstacles |= dict.fromkeys(("attention_cap", "qk_clip"), "its logits stay inside FlexAttention")
+        return
     if call.scores is None or loud.scores is None:
         site.scale = call.scale
         if type(call.mask) is Tensor and call.mask.is_floating_point():

@@ -49,7 +49,7 @@ def map_heads(call: Call, q_cuts: Sequence[Cut], k_cuts: Sequence[Cut]) -> HeadM
 def flat_sides(call: Call) -> tuple[Tensor, Tensor]:
     """q and k as [entries, tokens, d], with each entry of q beside the k that it meets."""
     q, k = call.q, call.k
-    if call.kind == "sdpa" and q.ndim > 2 and 1 < k.shape[-3] < q.shape[-3]:
+    if call.kind != "softmax" and q.ndim > 2 and 1 < k.shape[-3] < q.shape[-3]:
         k = k.repeat_interleave(q.shape[-3] // k.shape[-3], -3)
     leading = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2])
     return q.expand(*leading, -1, -1).reshape(-1, *q.shape[-2:]), k.expand(*leading, -1, -1).reshape(

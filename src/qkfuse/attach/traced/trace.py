@@ -40,7 +40,7 @@ class Cut:
 class Call:
     """One call of attention."""
 
-    kind: Literal["sdpa", "softmax", "multihead"]
+    kind: Literal["sdpa", "flex", "softmax", "multihead"]
     running: tuple[nn.Module, ...]
     """The modules that it was made in, from the model down."""
     q: Tensor
@@ -166,6 +166,12 @@ class Trace(AttentionCalls):
         self.calls.append(Call("multihead", tuple(self.running), q, k, arguments=arguments))
         return super().on_multihead(arguments)
 
+    def on_flex(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, ...]:
+        """The output, log Z and the maxima. Only their graph matters, so SDPA stands in, with less memory."""
+        self.calls.append(Call("flex", tuple(self.running), q, k, scale))
+        by_query = q.new_zeros(q.shape[:-1], dtype=torch.float32)
+        return SdpaCall(q.detach(), k.detach(), v, enable_gqa=True).run(), by_query, by_query
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -180,6 +186,9 @@ class Trace(AttentionCalls):
         elif func in _LOG_SOFTMAXES and args:
             self.log_softmax_inputs.append(args[0])
         with _saving_tensors():
+            if name == "flex_attention":  # torch's operator, behind the function of that name
+                q, k, v, _score_mod, _block_mask, scale, *_ = args
+                return self.on_flex(q, k, v, scale)
             return super().__torch_function__(func, types, args, kwargs)
 
     def behind(self, x: Tensor) -> tuple[list[Cut], list[Tensor]]:

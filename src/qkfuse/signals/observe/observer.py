@@ -205,7 +205,8 @@ class Observer(TorchFunctionMode):
         """In place of `read`, a text says why the call cannot be read."""
         modules = self.modules
         modules.note_attention()
-        if isinstance(getattr(modules.owner().module, "qkfuse", None), Attention):
+        layer = getattr(modules.owner().module, "qkfuse", None)
+        if isinstance(layer, Attention) and getattr(layer, "measurable", True):
             return  # `install` measures it
         place = modules.next_place()
         if isinstance(read, str):
