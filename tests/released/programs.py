@@ -134,7 +134,8 @@ def lightning_checkpoint(fuses, resume):
     )
     callbacks = [Supervise(total_steps=STEPS, run_dir="run")]
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1 + resume, callbacks=callbacks, **quiet)
-    trainer.fit(module, loader, ckpt_path="saved.ckpt" if resume else None, weights_only=True)
+    safely = {} if lightning.__version__.startswith("2.5.") else {"weights_only": True}
+    trainer.fit(module, loader, ckpt_path="saved.ckpt" if resume else None, **safely)
     return trained_weights(module) | recorded("run") if resume else trainer.save_checkpoint("saved.ckpt")
 
 

@@ -15,7 +15,10 @@ from qkfuse.runlog import read_run
 from tests.released import programs
 
 HERE = Path(__file__).parent
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+# The stored adapters have options that an older PEFT does not know.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::lightning", "ignore:Unexpected keyword arguments:UserWarning:peft"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +32,15 @@ def _settings_of_the_process_are_put_back(monkeypatch):
     GradientState._reset_state()
 
 
+def enter_a_copy_of(name, tmp_path, monkeypatch):
+    if name.startswith("trainer") and np.__version__.startswith("1."):
+        pytest.skip("the Trainer stored its random state with NumPy 2, and cannot load that with NumPy 1")
+    monkeypatch.chdir(shutil.copytree(HERE / "stored" / name, tmp_path / name))
+
+
 @pytest.mark.parametrize("name", programs.PROGRAMS)
 def test_a_program_goes_on_as_it_did_in_the_release(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "stored" / name, tmp_path / name))
+    enter_a_copy_of(name, tmp_path, monkeypatch)
     expected = load_file(HERE / "next" / f"{name}.safetensors")
     # A step moves a weight by about 1e-2. The release's `finetune` had a z-loss of about 1e-4 in its loss.
     tolerance = 2e-4 if "finetune" in name or "lab" in name else 2e-5
@@ -50,7 +59,7 @@ UPGRADES = {
 def test_with_the_changelogs_fuses_a_changed_recipe_goes_on_as_closely_as_any(name, tmp_path, monkeypatch):
     program, recipe, options = programs.PROGRAMS[name]
     monkeypatch.setitem(programs.PROGRAMS, name, (program, UPGRADES[recipe], options))
-    monkeypatch.chdir(shutil.copytree(HERE / "stored" / name, tmp_path / name))
+    enter_a_copy_of(name, tmp_path, monkeypatch)
     expected = load_file(HERE / "next" / f"{name}.safetensors")
     torch.testing.assert_close(programs.run(name, resume=True), expected, rtol=0, atol=2e-5)
 
