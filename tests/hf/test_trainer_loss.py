@@ -18,9 +18,9 @@ from tests.hf.trainers import (
     ARGUMENTS,
     ONE_SGD_STEP,
     assert_identical,
-    first_pretrain,  # noqa: F401
     fresh_accelerate,  # noqa: F401
     joined,
+    reloaded,
     rows,
     trainer_for,
     weights,
@@ -202,27 +202,36 @@ class Prefers(transformers.Trainer):
         return -F.logsigmoid(0.1 * (chosen - rejected))
 
 
-def after_training(recipe, folder, **route):
-    trainer = trainer_for(fused(recipe), folder, max_steps=2, gradient_accumulation_steps=2, **route)
+def asked_for_again(folder):
+    qkfuse.install(model := reloaded(fused(Z_LOSS), folder), Z_LOSS)
+    return model
+
+
+def after_training(model, folder, **route):
+    trainer = trainer_for(model, folder, max_steps=2, gradient_accumulation_steps=2, **route)
     supervision = qkfuse.hf.supervise(trainer)
     trainer.train()
     return weights(trainer.model), supervision.result.z_loss
 
 
 @pytest.mark.parametrize("labelled", [True, False])
-def test_a_recipe_leaves_z_loss_out_of_the_users_preference_loss(tmp_path, caplog, labelled):
+def test_a_checkpoints_z_loss_is_left_out_of_the_users_preference_loss(tmp_path, caplog, labelled):
     data = rows() if labelled else [{"input_ids": row["input_ids"]} for row in rows()]
     route = {"kind": Prefers, "trainer_options": {"train_dataset": data}}
-    trained, z_loss = after_training("pretrain", tmp_path, **route)
-    assert_identical(trained, after_training("qk-norm", tmp_path, **route)[0])
-    assert (z_loss, caplog.text.count("left out z-loss")) == (0, 1)
+    trained, z_loss = after_training(reloaded(fused(Z_LOSS), tmp_path), tmp_path, **route)
+    assert_identical(trained, after_training(reloaded(fused("none"), tmp_path), tmp_path, **route)[0])
+    assert (z_loss, caplog.text.count("left out z-loss")) == (0 if labelled else None, 1)
 
 
 @pytest.mark.parametrize("route", ["compute_loss_func", "labels kept back", "label smoothing in a subclass"])
-def test_a_recipe_keeps_z_loss_on_the_users_cross_entropy(tmp_path, route):
-    trained, z_loss = after_training("pretrain", tmp_path, **ROUTES[route])
-    assert_identical(trained, after_training("qk-norm+z-loss", tmp_path, **ROUTES[route])[0])
+def test_a_checkpoints_z_loss_stays_on_the_users_cross_entropy(tmp_path, route):
+    trained, z_loss = after_training(reloaded(fused(Z_LOSS), tmp_path), tmp_path, **ROUTES[route])
+    assert_identical(trained, after_training(asked_for_again(tmp_path), tmp_path, **ROUTES[route])[0])
     assert z_loss > 0
+
+
+def test_z_loss_that_is_installed_again_joins_any_loss_of_the_users(tmp_path):
+    assert after_training(asked_for_again(tmp_path), tmp_path, kind=Prefers)[1] > 0
 
 
 def test_z_loss_is_never_maximised_with_the_models_own_loss(tmp_path):
@@ -231,4 +240,4 @@ def test_z_loss_is_never_maximised_with_the_models_own_loss(tmp_path):
             return -model(**inputs).loss
 
     with pytest.raises(InputError, match="subtracts the model's own"):
-        after_training("pretrain", tmp_path, kind=Unlearns)
+        after_training(fused(Z_LOSS), tmp_path, kind=Unlearns)

@@ -6,7 +6,7 @@ import qkfuse
 from qkfuse.errors import InputError
 from qkfuse.runlog import read_run
 from tests.hf.models import assert_same
-from tests.hf.trainers import assert_identical, first_pretrain, fresh_accelerate, weights  # noqa: F401
+from tests.hf.trainers import assert_identical, fresh_accelerate, weights  # noqa: F401
 from tests.hf.trl_trainers import all_equal, trl_trainer
 
 POLICIES = ["DPO", "KTO", "GRPO", "RLOO", "Distillation"]
@@ -38,13 +38,13 @@ def test_equal_rewards_leave_the_policy_as_it_was(tmp_path, recipe, lora):
 
 
 @pytest.mark.parametrize("kind", POLICIES)
-def test_pretrain_leaves_z_loss_out_of_a_policy_loss_and_says_so(tmp_path, kind, caplog):
-    trainer = trl_trainer(kind, "pretrain", tmp_path, max_steps=1)
+def test_a_checkpoints_z_loss_is_left_out_of_a_policy_loss_with_a_message(tmp_path, kind, caplog):
+    trainer = trl_trainer(kind, "z-loss", tmp_path, reload=True, max_steps=1)
     changes = trained(trainer)
     assert caplog.text.count("left out z-loss") == 1
     assert not read_run(tmp_path / "run" / "qkfuse").header.fuses.z_loss_weight
-    assert_identical(changes, trained(trl_trainer(kind, "qk-norm", tmp_path, max_steps=1)))
-    assert qkfuse.hf.fuses_of(trainer.model) == qkfuse.Fuses.of("pretrain")
+    assert_identical(changes, trained(trl_trainer(kind, "none", tmp_path, reload=True, max_steps=1)))
+    assert qkfuse.hf.fuses_of(trainer.model) == qkfuse.Fuses.of("z-loss")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 import transformers
 from accelerate.state import AcceleratorState, GradientState
 
-from qkfuse.fuses import RECIPES, Fuses
+import qkfuse
 from tests.hf.models import VOCABULARY, tokens
 
 COUNTS = [1, 7, 0, 24]
@@ -36,10 +36,10 @@ def fresh_accelerate(monkeypatch):
     GradientState._reset_state()
 
 
-@pytest.fixture(autouse=True)
-def first_pretrain(monkeypatch):
-    """Its z-loss, which nobody asked for by name, still comes with the checkpoints of the first release."""
-    monkeypatch.setitem(RECIPES, "pretrain", Fuses.of("qk-norm+z-loss"))
+def reloaded(model, folder):
+    """Its fuses then come with a checkpoint, and nobody has asked for them."""
+    model.save_pretrained(folder / "saved")
+    return qkfuse.load(folder / "saved")
 
 
 def rows(count=64):

@@ -8,7 +8,7 @@ import trl
 
 import qkfuse
 from tests.hf.models import tiny
-from tests.hf.trainers import ARGUMENTS, as_words, rows, word_tokenizer
+from tests.hf.trainers import ARGUMENTS, as_words, reloaded, rows, word_tokenizer
 
 _GENERATING = {"max_completion_length": 4}
 _POLICY = {**_GENERATING, "num_generations": 2, "beta": 0.1}
@@ -37,13 +37,14 @@ def _examples(kind):
     return [{"prompt": prompt} for prompt, _, _ in texts]
 
 
-def trl_trainer(kind, recipe, folder, lora=False, reward=by_words, **arguments):
+def trl_trainer(kind, recipe, folder, lora=False, reward=by_words, reload=False, **arguments):
     """With a recipe of None, the model is a stock one."""
     if not (base := folder / "base").exists():
         tiny().save_pretrained(base)
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     if recipe is not None:
         qkfuse.install(model, recipe, from_scratch=True)
+    model = reloaded(model, folder) if reload else model
     settings = {**ARGUMENTS, "max_steps": 3, "bf16": False, "adam_epsilon": 1e-4, **_SETTINGS.get(kind, {})}
     options = {"reward_funcs": reward} if kind in ("GRPO", "RLOO") else {}
     if kind == "Distillation":

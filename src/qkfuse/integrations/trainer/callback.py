@@ -107,14 +107,12 @@ class Supervision(TrainerCallback):
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         assert self.watch is not None
-        if not self.watch.engine.owns_update:
+        if not self.watch.engine.owns_update:  # DeepSpeed's step was judged in `_training_step`
             self._judge(self.watch)
 
     def _judge(self, watch: Watch) -> StepResult:
-        self.result, self._grad_norm = (
-            watch.judge(None if watch.engine.owns_update else self._grad_norm),
-            None,
-        )
+        self.result = watch.judge(None if watch.engine.owns_update else self._grad_norm)
+        self._grad_norm = None
         self._unlogged |= {f"qkfuse/{name}": value for name, value in self.result.scalars.items()}
         if self.result.grad_norm is None:
             self._unlogged.pop("qkfuse/grad_norm", None)

@@ -41,7 +41,7 @@ class LossTrail:
         self.trainer, self.installation = trainer, installation
         self.model, self.head_loss = installation.model, installation.head.head_loss
         self._causal = installation.record.traits.task == "causal"
-        self._following = self._z_loss_left_out = False
+        self._following = False
         self._forget()
         self._may_have_trl_head = trl.has_own_forward(self.model)
         if self._may_have_trl_head:
@@ -53,11 +53,12 @@ class LossTrail:
 
     @property
     def _z_loss_demanded(self) -> bool:
+        """Whether the user installed it. If it only came with a checkpoint, it may be left out."""
         return "z_loss_weight" in self.installation.demanded
 
     @property
     def _z_loss_weight(self) -> float:
-        return 0.0 if self._z_loss_left_out else self.head_loss.fuses.z_loss_weight
+        return self.head_loss.fuses.z_loss_weight
 
     def _forget(self) -> None:
         self._batch: Mapping[str, object] = {}
@@ -71,11 +72,10 @@ class LossTrail:
 
     @contextmanager
     def run(self) -> Iterator[None]:
-        """Under a policy trainer, a recipe's z-loss is off for this run. The model keeps its recipe."""
-        self._z_loss_left_out, fuses = False, self.head_loss.fuses
+        """Z-loss that is left out is so for this run alone. The checkpoints keep it."""
+        fuses = self.head_loss.fuses
         if fuses.z_loss_weight and not trl.trains_on_labels(self.trainer):
             self._leave_out_z_loss(f"the loss of TRL's {trl.trainer_name(self.trainer)}")
-            self.head_loss.fuses = replace(fuses, z_loss_weight=0.0)
         try:
             yield
         finally:
@@ -192,8 +192,8 @@ class LossTrail:
             passes = [softmax() for softmax in self._passes] if self._wants_log_z() else []
         unproven = self._z_loss_weight and not self._z_loss_demanded and self._user_builds_loss()
         if unproven and not self._is_cross_entropy(loss, passes, num_tokens):
-            self._leave_out_z_loss('this loss. To add it to a loss of your own, put "+z-loss" in the recipe')
-        if not (self._passes or self._z_loss_left_out):
+            self._leave_out_z_loss("this loss. To keep it, install the checkpoint's fuses again")
+        if not self._passes:
             return loss
         z_loss, measured = torch.zeros_like(loss), None
         if passes:
@@ -235,7 +235,7 @@ class LossTrail:
         return private.ranks_counted(self.trainer) / (in_step * passes)
 
     def _leave_out_z_loss(self, loss: str) -> None:
-        self._z_loss_left_out = True
+        self.head_loss.fuses = replace(self.head_loss.fuses, z_loss_weight=0.0)
         if self.trainer.is_world_process_zero():
             logging.getLogger("qkfuse").warning(
                 "qkfuse: left out z-loss, which belongs with the labels' cross-entropy and not with %s", loss

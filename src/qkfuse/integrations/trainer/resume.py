@@ -122,6 +122,7 @@ def is_same_run(saved: Saved, installation: ModelInstallation | None) -> bool:
 
 
 def _saved_plan(saved: Saved, installation: ModelInstallation | None) -> Plan:
+    """The first release stored only the first layer's fuses, with the model's own caps among them."""
     if "plan" in saved or not saved["fuses"]:
         return Plan.from_dict(saved.get("plan", {}))
     fuses = Fuses.from_dict(saved["fuses"][0])

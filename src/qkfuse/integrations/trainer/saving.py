@@ -29,7 +29,7 @@ class Saved(TypedDict):
     plan: NotRequired[dict[str, object]]
     health: NotRequired[dict[str, Any]]
     fuses: NotRequired[list[dict[str, object]]]
-    """The first release stored this in place of those two: the first layer's, with the model's own caps."""
+    """The first release stored this in place of those two."""
 
 
 def saved_state(trainer_state: dict[str, Any]) -> Saved | None:
@@ -61,10 +61,8 @@ class Saving:
         if watch is None:
             save(model, trial)
             return
-        folder, installation = (
-            private.checkpoint_folder(trainer, trial),
-            installation_of(private.model_of(trainer)),
-        )
+        folder = private.checkpoint_folder(trainer, trial)
+        installation = installation_of(private.model_of(trainer))
         health = watch.health() | {"finite": watch.engine.broken_weight() is None}
         entries = vars(trainer.state)["stateful_callbacks"]
         before = entries.get(STATE_KEY)  # of the last save, or of the checkpoint that was resumed
