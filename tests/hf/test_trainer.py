@@ -144,12 +144,12 @@ def test_a_stop_raises_and_leaves_the_last_healthy_weights(tmp_path):
     assert_identical(weights(trainer.model), snapshots.after[3][0])
 
 
-def test_a_model_without_fuses_still_has_its_loss_guarded(tmp_path, caplog):
+def test_a_model_without_fuses_is_still_guarded_and_measured(tmp_path):
     trainer, snapshots = watched(tiny(), tmp_path)
     spoil(trainer, step=2, factor=math.inf)
     trainer.train()
     assert_identical(snapshots.after[2], snapshots.after[1])
-    assert 'qkfuse.install(model, "none")' in caplog.text
+    assert read_run(tmp_path / "qkfuse").heads
 
 
 def test_scalars_reach_the_trainers_loggers_and_the_doctor_still_reads_its_state(tmp_path):

@@ -174,16 +174,13 @@ class Supervision(TrainerCallback):
         assert trainer.optimizer is not None
         metadata = {"loop": "Trainer", "pretrained": trained, **(self.options.get("metadata") or {})}
         options: dict[str, Any] = self.options | {"metadata": metadata}
-        watch = Watch(
+        return Watch(
             trainer.model_wrapped,
             trainer.optimizer,
             total_steps=state.max_steps,
             run_dir=self.folder,
             **options,
         )
-        if not watch.subject.attentions:
-            watch.recorder.warn('only the loss is watched; for the heads, call qkfuse.install(model, "none")')
-        return watch
 
     def _take_unlogged(self) -> dict[str, float]:
         """This step's scalars, and those of the last sampled step if they have not been logged yet."""
