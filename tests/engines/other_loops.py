@@ -108,6 +108,13 @@ def check_refusals(folder):
     with pytest.raises(InputError, match="the engine's own optimizer"):
         qkfuse.Supervisor(engine, optimizer_for(Faulty("none")))
 
+    model = Faulty("none")
+    with_sgd = under_zero(
+        model, torch.optim.SGD(model.parameters()), {"stage": 2}, zero_allow_untested_optimizer=True
+    )
+    with pytest.raises(InputError, match="under DeepSpeed ZeRO-2 it knows only Adam"):
+        qkfuse.watch(*with_sgd, recipe="limit")
+
     supervisor = qkfuse.Supervisor(engine, optimizer)
     supervisor.backward(engine(*batch(0)))
     with pytest.raises(RunError, match="fewer micro-batches"):
@@ -129,6 +136,11 @@ def check_refusals(folder):
     engine.step()
     with pytest.raises(RunError, match="before the engine's step"):
         watch.judge()
+    watch.close()
+    engine.backward(engine(*batch(0)))
+    qkfuse.watch(engine, optimizer)
+    with pytest.raises(RunError, match="no loss was seen"):
+        engine.step()
 
     def trainer(model):
         args = transformers.TrainingArguments(str(folder / "trainer"), **USUAL | zero(2) | {"max_steps": 1})
@@ -147,6 +159,9 @@ def check_refusals(folder):
         qkfuse.Supervisor(model, optimizer_for(model), recipe="limit")
     with pytest.raises(InputError, match="ShardedGradScaler"):
         qkfuse.Supervisor(model, optimizer_for(model), scaler=torch.amp.GradScaler("cpu"))
+    model = under_fsdp1(Faulty("none"), use_orig_params=True)
+    with pytest.raises(InputError, match="under FSDP1 it knows only Adam"):
+        qkfuse.Supervisor(model, torch.optim.SGD(model.parameters()), recipe="limit")
 
 
 def overflows(stage, folder):

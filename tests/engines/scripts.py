@@ -33,13 +33,14 @@ def _loss(model, step, part):
     return loss * math.nan if step > STEPS and dist.get_rank() == 1 else loss
 
 
-def _loop(engine, steps, backward, called=None):
+def _loop(engine, steps, backward=None, called=None):
     losses = []
     for step in range(engine.global_steps + 1, steps + 1):
         torch.manual_seed(step)
         losses.append(0.0)
         for part in range(2):
-            backward(loss := _loss(called or engine, step, part))
+            loss = _loss(called or engine, step, part)
+            (backward or engine.backward)(loss)
             engine.step()
             losses[-1] += loss.item() / 2
     return {"weights": whole_weights(engine), "losses": losses}
@@ -59,17 +60,13 @@ def all_from_the_config(steps, folder):
         "zero_optimization": {"stage": 2, **SMALL_BUCKETS},
     }
     engine = deepspeed.initialize(model=Decoder(), config=dict(config))[0]
-    first = _loop(engine, 2, engine_backward(engine))
+    first = _loop(engine, 2)
     engine.save_checkpoint(str(folder))
     new_process()
     engine = deepspeed.initialize(model=Decoder(), config=dict(config))[0]
     assert "qkfuse" not in str(engine.load_checkpoint(str(folder))[1].keys())
-    second = _loop(engine, steps, engine_backward(engine))
+    second = _loop(engine, steps)
     return second | {"losses": first["losses"] + second["losses"]}
-
-
-def engine_backward(engine):
-    return lambda loss: engine.backward(loss)
 
 
 def torchs_own_backward(steps, folder):
@@ -84,7 +81,7 @@ def past_the_engine(steps, folder):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loss_of(model, 0)
     engine, _ = under_zero(model, optimizer, {"stage": 1}, zero_allow_untested_optimizer=True)
-    return _loop(engine, steps, engine_backward(engine), called=model)
+    return _loop(engine, steps, called=model)
 
 
 def with_accelerate(steps, folder):

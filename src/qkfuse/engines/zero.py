@@ -143,7 +143,7 @@ class ZeroEngine(FlatEngine):
 
     def clear_gradients(self) -> None:
         if self._complete:
-            with replaced(self.deepspeed, lr_scheduler=None):
+            with replaced(self.deepspeed, lr_scheduler=None):  # only a step clears them
                 self._step_without_update()
         elif self._micro_batches:
             raise RunError(f"{self.name} cannot drop half a step: give it the rest of its micro-batches.")
