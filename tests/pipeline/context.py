@@ -1,5 +1,6 @@
 """Context parallel: each rank has half of every row's tokens."""
 
+import math
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -21,11 +22,14 @@ _NO_CAP = Fuses(
 )
 WAYS = {
     "ring, stock": None,
+    "ring, installed": Fuses(qk_norm=True, z_loss_weight=0.01),
     "ring, qkfuse.nn": _NO_CAP,
     "ring, Llama": _NO_CAP,
     "gathered keys, anneals": EVERY_FUSE,
     "gathered keys, clip": Fuses(qk_clip=0.5, z_loss_weight=0.01),
 }
+REFUSED = {"QK-clip": Fuses(qk_clip=0.5), "an attention cap": Fuses(attention_cap=2.0)}
+STEPS, BAD_STEP = 4, 3
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
@@ -90,8 +94,7 @@ class Stock(Decoder):
         return F.cross_entropy(super().forward(tokens).flatten(0, 1), labels.flatten())
 
 
-def _model(way, split):
-    fuses = WAYS[way]
+def _model(way, fuses, split):
     if way.endswith("Llama"):
         from accelerate.big_modeling import _attach_context_parallel_hooks
 
@@ -110,12 +113,12 @@ def _model(way, split):
     return WithPositions(fuses, gathers=split and way.startswith("gathered"))
 
 
-def train(way, split):
-    """The ranks have unequal numbers of labels."""
-    model, results = _model(way, split), []
+def train(way, folder, *, split, fuses=None):
+    """The ranks have unequal numbers of labels. In one step, the second rank's loss alone is NaN."""
+    model, results = _model(way, fuses or WAYS[way], split), []
     trained = nn.parallel.DistributedDataParallel(model) if split else model
-    supervisor = qkfuse.Supervisor(trained, adamw([model]), total_steps=4, sample_every=1)
-    for step in range(4):
+    supervisor = qkfuse.Supervisor(trained, adamw([model]), total_steps=STEPS, run_dir=folder, sample_every=1)
+    for step in range(1, STEPS + 1):
         (tokens, labels), positions = batch(step), torch.arange(8).repeat(8, 1)
         labels[:, :2] = -100
         if split and way.startswith("gathered"):
@@ -127,6 +130,8 @@ def train(way, split):
                 ).loss
             else:
                 loss = trained(tokens, labels, positions)
+            if step == BAD_STEP and (not split or dist.get_rank() == 1):
+                loss = loss * math.nan
             supervisor.backward(loss, tokens=(labels != -100).sum())
         results.append(supervisor.step())
-    return {"results": results, "state": whole_state([model])}
+    return {"results": results, "state": whole_state([model]), "folder": folder}

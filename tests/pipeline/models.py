@@ -83,8 +83,10 @@ def whole_state(parts):
 class Run:
     """The model, or this rank's stages of it. `spoil` multiplies the loss."""
 
-    def __init__(self, schedule, fuses, **options):
-        model, self.spoil = Decoder(fuses), 1
+    def __init__(self, schedule, fuses, *, install=False, **options):
+        model, self.spoil = Decoder(None if install else fuses), 1
+        if install:
+            qkfuse.install(model, fuses, from_scratch=True, sample=batch(0)[:1])
         self.parts, self.schedule, self.last = [model], None, model
         if schedule == "traced":
             spec = {"layers.2": pipelining.SplitPoint.BEGINNING}

@@ -128,6 +128,10 @@ def test_compiled_stages_that_use_the_same_names_are_kept_apart(outcome):
     assert outcome("alike") == [["stage0.0", "stage1.0"]] * 2
 
 
+def test_accumulating_under_a_schedule_that_divides_the_gradients_is_reported(outcome):
+    assert outcome("two passes") == [[0, 1]] * 2
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
@@ -145,8 +149,9 @@ def test_what_a_pipeline_cannot_do_is_refused_on_every_rank(outcome, case, messa
 
 
 @pytest.mark.parametrize("way", context.WAYS)
-def test_ranks_that_split_the_tokens_train_as_one_process(outcome, way):
-    ranks, expected = outcome(f"context/{way}"), context.train(way, split=False)
+def test_ranks_that_split_the_tokens_train_as_one_process(outcome, way, tmp_path):
+    ranks, expected = outcome(f"context/{way}"), context.train(way, tmp_path, split=False)
+    assert [step.step for step in expected["results"] if step.skipped] == [context.BAD_STEP]
     in_ring = way.startswith("ring")
     names = ["loss", "grad_norm", "labels", "log_z"] + ["z_loss"] * (context.WAYS[way] is not None)
     assert_same_run(ranks, expected, names if in_ring else [*names, "max_logit", "min_entropy"])
@@ -155,3 +160,12 @@ def test_ranks_that_split_the_tokens_train_as_one_process(outcome, way):
         for path, statistics in step.heads.items():  # in a ring, a rank measures on its own keys
             assert_close(statistics["k_rms"], alone.heads[path]["k_rms"])
             assert max(statistics["max_logit"]) <= max(alone.heads[path]["max_logit"]) + 1e-4
+    events = read_run(ranks[0]["folder"]).events
+    assert sum("other ranks' keys" in event.message for event in events) == in_ring
+
+
+@pytest.mark.parametrize("fuse", context.REFUSED)
+def test_a_fuse_that_needs_every_logit_is_refused_in_a_ring(outcome, fuse):
+    assert all(
+        f"context parallel cannot run with {fuse}" in rank[fuse] for rank in outcome("context/refusals")
+    )

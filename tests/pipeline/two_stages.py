@@ -8,6 +8,7 @@ import traceback
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,12 +23,17 @@ from tests.pipeline.models import CPU, MICRO_BATCHES, Run, StockLayer, adamw, ba
 from tests.supervisor.tiny import EVERY_FUSE, WIDTH
 
 STEPS, MAX_GRAD_NORM = 6, 0.5
-FUSES = {"stock": None, "anneals": EVERY_FUSE, "clip": Fuses(qk_clip=0.5, z_loss_weight=0.01)}
+FUSES = {
+    "installed": "release+z-loss",
+    "stock": None,
+    "anneals": EVERY_FUSE,
+    "clip": Fuses(qk_clip=0.5, z_loss_weight=0.01),
+}
 OPTIONS = {"clip": {"recipe": Fuses(update_limit=0.05)}}
 CASES = [
     ("ScheduleGPipe", "anneals"),
     ("Schedule1F1B", "clip"),
-    ("Schedule1F1B", "stock"),
+    ("Schedule1F1B", "installed"),
     ("ScheduleInterleaved1F1B", "clip"),
     ("ScheduleZBVZeroBubble", "anneals"),
     ("traced", "stock"),
@@ -36,7 +42,7 @@ CASES = [
 
 def train(schedule, scenario, folder, *, resume=False):
     """The loss of step 2 is NaN. In step 4, a gradient of the first stage alone is."""
-    run = Run(schedule, FUSES[scenario])
+    run = Run(schedule, FUSES[scenario], install=scenario == "installed")
     options = {"total_steps": STEPS, "max_grad_norm": MAX_GRAD_NORM, **OPTIONS.get(scenario, {})}
     supervisor = run.supervisor(run_dir=folder, sample_every=1, **options)
     if resume:
@@ -135,14 +141,26 @@ def names_of_alike_stages(folder):
     return list(supervisor.step().heads)
 
 
-def refusals(folder):
-    def message(attempt):
-        try:
-            attempt()
-        except QkfuseError as error:
-            return str(error)
-        return "not refused"
+def warnings_of_two_passes(folder):
+    part, schedule, passes = alike_stages()
+    supervisor = qkfuse.Supervisor(schedule, adamw([part]))
+    counts = []
+    with mock.patch.object(supervisor.watch.recorder, "warn") as warn:
+        for _ in range(2):
+            passes()
+            counts.append(sum("scale_grads=False" in call.args[0] for call in warn.call_args_list))
+    return counts
 
+
+def message(attempt):
+    try:
+        attempt()
+    except QkfuseError as error:
+        return str(error)
+    return "not refused"
+
+
+def refusals(folder):
     part, schedule, _ = alike_stages()
     traced, tied, resumed = Run("traced", "none"), Run("Schedule1F1B", None), Run("Schedule1F1B", "none")
     table = tied.last.head if dist.get_rank() else tied.last.embedding
@@ -160,6 +178,11 @@ def refusals(folder):
     }
 
 
+def refusals_in_a_ring(folder):
+    attempt = partial(context.train, "ring, installed", None, split=True)
+    return {name: message(partial(attempt, fuses=fuses)) for name, fuses in context.REFUSED.items()}
+
+
 def cases():
     for schedule, scenario in CASES:
         yield f"{schedule}/{scenario}", partial(train_and_resume, schedule, scenario)
@@ -168,9 +191,11 @@ def cases():
     yield "rollback", partial(troubled, "ScheduleInterleaved1F1B", on_spike="rollback")
     yield "logits", partial(logits_that_take_off, "Schedule1F1B")
     yield "alike", names_of_alike_stages
+    yield "two passes", warnings_of_two_passes
     yield "refusals", refusals
     for way in context.WAYS:
-        yield f"context/{way}", lambda _, way=way: context.train(way, split=True)
+        yield f"context/{way}", partial(context.train, way, split=True)
+    yield "context/refusals", refusals_in_a_ring
 
 
 def main(folder, rank, pattern=""):

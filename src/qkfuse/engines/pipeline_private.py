@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 PipelineSchedule: TypeAlias = "_PipelineSchedule"
 Stage: TypeAlias = "_PipelineStageBase"
 LOSS_FUNCTION = "_loss_fn"
+PASSES = "_step_microbatches"
+"""What `step` calls to run them. A script may have taken hold of `step` itself before we could wrap it."""
 _SCHEDULES = "torch.distributed.pipelining.schedules"  # slow to import, so only the script does that
 
 

@@ -122,7 +122,7 @@ def _can_rewrite(attention: Attention) -> bool:
 
 class ClipDriver(Driver):
     def __init__(self, subject: Subject) -> None:
-        self.engine = subject.engine
+        self.engine, self.calls = subject.engine, subject.calls
         self.layers: dict[str, _ClippedLayer] = {}
         self.due: dict[str, list[float]] = {}
         self.rewritten = []
@@ -146,6 +146,11 @@ class ClipDriver(Driver):
 
     def before_update(self, feedback: Feedback, skipped: bool) -> dict[str, float]:
         self.due = {}
+        if self.calls.of_step and self.calls.of_step[0].in_context_parallel:
+            raise InputError(
+                "torch's context parallel cannot run with QK-clip: no rank sees its queries' logits on "
+                "another rank's keys. QK-norm works with it."
+            )
         if skipped:
             return {}
         rates = [float(group["lr"]) if group.get("lr") is not None else 1.0 for group in self.engine.groups()]

@@ -1,15 +1,21 @@
 """Recognises attention in code that knows nothing of qkfuse, from the torch functions that it calls."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from qkfuse.nn.split import is_sharded
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 HIDDEN_SCORE = -5e3
 """A score below this is a masked key. The weakest mask in common use adds -1e4."""
+_SDPA = F.scaled_dot_product_attention
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
 _BIASED_MATMULS = (torch.baddbmm, Tensor.baddbmm)
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax)
@@ -147,6 +153,8 @@ class AttentionCalls(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
             return self.on_sdpa(SdpaCall(*args, **kwargs))
+        if func is _SDPA and args and is_sharded(args[0]):
+            return self._in_context_parallel(args[0], SdpaCall(*args, **kwargs))
         if func is F.multi_head_attention_forward:
             names = MULTIHEAD_ARGUMENTS[: len(args)]
             return self.on_multihead({**dict(zip(names, args, strict=True)), **kwargs})
@@ -169,6 +177,11 @@ class AttentionCalls(TorchFunctionMode):
         if func is torch.einsum and isinstance(args[0], str):
             return self._keep(args[1] if isinstance(args[1], list | tuple) else args[1:], args[0], result)
         return result
+
+    def _in_context_parallel(self, like: "DTensor", call: SdpaCall) -> Tensor:
+        """torch's stand-in for SDPA has wrapped this rank's tokens. `SdpaCall.run` goes through it again."""
+        own: list[Any] = [x.to_local() if is_sharded(x) else x for x in call]
+        return like.from_local(self.on_sdpa(SdpaCall(*own)), like.device_mesh, like.placements)
 
     def _biased_product(
         self, bias: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from qkfuse.distributed.wrappers import replaced
 from qkfuse.engines.pipeline import PipelineEngine
-from qkfuse.engines.pipeline_private import LOSS_FUNCTION, PipelineSchedule, loss_function, trains
+from qkfuse.engines.pipeline_private import LOSS_FUNCTION, PASSES, PipelineSchedule, loss_function, trains
 from qkfuse.errors import RunError
 from qkfuse.signals import Report
 from qkfuse.signals.calls import Call
@@ -67,7 +67,7 @@ class PipelineWatch(Watch):
         self._add_layers(engine.stages.gather_objects(self.monitor.attention.layers))
         self.recorder.set_layers(self._layers)
         wrappers = {
-            "step": partial(self._run_passes, schedule.step),
+            PASSES: partial(self._run_passes, getattr(schedule, PASSES)),
             LOSS_FUNCTION: partial(self._compute_loss, loss_function(schedule)),
         }
         self.wrapped.enter_context(replaced(schedule, qkfuse_watch=self, **wrappers))
