@@ -130,7 +130,7 @@ SIGN_IN_A_TEST = {
     "Trainer": r"hf\.supervise\(",
     "Lightning": r"Supervise\(",
     "Accelerate": r"Accelerator\(",
-    "DDP": "DistributedDataParallel|ddp_backend",
+    "DDP": "DistributedDataParallel|ddp_backend|DDPStrategy",
     "FSDP2": "fully_shard|FSDP2",
     "tensor parallel": "parallelize_module|tp_size",
 }
