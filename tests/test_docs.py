@@ -133,11 +133,13 @@ SIGN_IN_A_TEST = {
     "DDP": "DistributedDataParallel|ddp_backend|DDPStrategy",
     "FSDP2": "fully_shard|FSDP2",
     "tensor parallel": "parallelize_module|tp_size",
+    "context parallel": r"context_parallel\(",
+    "pipeline": "PipelineStage|Schedule1F1B",
 }
 
 
 def test_each_loop_and_engine_in_the_table_is_in_the_tests_that_its_row_names():
-    rows = [line.split(" | ") for line in text_of("docs/support.md").splitlines() if "](../tests/" in line]
+    rows = [line.split(" | ") for line in text_of("docs/support.md").splitlines() if line.endswith(") |")]
     assert rows
     for _, _, loops, engines, _, tests in rows:
         source = "".join(text_of(path) for path in re.findall(r"\(\.\./(.*?)\)", tests))
