@@ -89,6 +89,23 @@ def test_the_parts_of_the_loss_add_up_under_accumulation(style, watch):
     assert loop.result.cross_entropy + loop.result.z_loss == pytest.approx(loop.result.loss)
 
 
+@pytest.mark.parametrize("by_tokens", [True, False])
+def test_an_epochs_short_last_step_records_the_mean_also_if_the_script_undoes_a_division(by_tokens, watch):
+    """Accelerate divides every loss, so a script that weights its own by tokens multiplies it first."""
+    model = nn.Linear(4, 5)
+    optimizer, inputs, labels = torch.optim.SGD(model.parameters(), 0.1), torch.eye(4), torch.arange(4)
+    loop = watch(model, optimizer)
+    for count in (3, 2, 1):
+        expected = nn.functional.cross_entropy(model(inputs), labels).item()
+        for _ in range(count):
+            total = nn.functional.cross_entropy(model(inputs), labels, reduction="sum")
+            loss = total / (4 * count) * 3 if by_tokens else total / 4
+            (loss / 3).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert loop.result.loss == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("loads_first", [False, True])
 @pytest.mark.parametrize("fuses", [tiny.EVERY_FUSE, CLIP, "limit"])
 def test_the_run_and_its_record_go_on_from_the_scripts_own_checkpoint(fuses, loads_first, watch, tmp_path):

@@ -99,14 +99,17 @@ class Accumulation:
 
     def _multipliers(self, losses: Sequence[Loss], rows: Sequence["_Row"]) -> list[float]:
         count = len(rows)
+        # A mean over the micro-batch has a weight of 1. A share of the step's mean has less.
+        weights = [math.prod(row.factors) * row.terms for row in rows]
         last_factors = [next((factor for factor in row.factors if factor != 1), 1.0) for row in rows]
         for divisor in (count, *self.divisors):
             if count <= divisor > 1 and all(math.isclose(x * divisor, 1, rel_tol=1e-6) for x in last_factors):
-                self.divisors.add(divisor)
+                # A script that divides by the step's tokens multiplies first, to undo Accelerate's division.
+                undone = all(any(x > 0 and x % divisor == 0 for x in row.factors) for row in rows)
+                if not (undone and min(weights) < 0.999):
+                    self.divisors.add(divisor)
                 return [divisor / count] * count
 
-        # A mean over the micro-batch has a weight of 1. A share of the step's mean has less.
-        weights = [math.prod(row.factors) * row.terms for row in rows]
         undivided = not any(0 < factor < 1 for row in rows for factor in row.factors)
         if undivided and all(loss.counts_tokens for loss in losses) and sum(weights) > 0:
             return [1 / sum(weights)] * count
