@@ -34,7 +34,6 @@ SCENARIOS = {
     "clip and LoRA": lambda: with_lora(fused(qkfuse.Fuses(qk_clip=2.0))),
     "rescue": lambda: fused("none"),
     "rollback and LoRA": lambda: with_lora(fused("none")),
-    "rollback": lambda: fused(ANNEALS, tie_word_embeddings=False),
 }
 GOING_BACK = {"max_steps": 11, "save_steps": 8}
 

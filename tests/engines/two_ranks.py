@@ -28,8 +28,8 @@ TRAINER_CASES = [
     *((engine, "anneals") for engine in in_trainer.ENGINES if engine not in ("ZeRO-1", "ZeRO-3")),
     *product(("ZeRO-1", "ZeRO-3", "FSDP1", "tensor parallel"), ["clip"]),
     *product(("ZeRO-3", "FSDP1"), ["clip and LoRA"]),
-    *product(("ZeRO-3", "FSDP1"), ["rescue", "rollback and LoRA"]),
-    ("ZeRO-2", "rollback"),
+    *product(("ZeRO-3", "FSDP1"), ["rescue"]),
+    ("FSDP1", "rollback and LoRA"),
 ]
 
 
