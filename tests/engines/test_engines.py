@@ -4,8 +4,11 @@ import pickle
 import sys
 from functools import cache
 
+import accelerate
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 import qkfuse
 from tests.engines import in_lightning, in_trainer, other_loops, own_loop, scripts
@@ -96,6 +99,10 @@ def test_each_scenario_brings_about_what_it_is_for(alone):
 
 @pytest.mark.parametrize(("engine", "scenario"), TRAINER_CASES)
 def test_the_trainer_gives_the_weights_and_the_record_of_one_process(outcome, alone, engine, scenario):
+    if engine == "distributed_config" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("the Trainer of transformers 5.17 wraps such a model in DDP")
+    if engine == "tensor parallel" and Version(accelerate.__version__) < Version("1.13"):
+        pytest.skip("the Trainer needs a newer Accelerate for tensor parallel")
     first, second = outcome(f"trainer/{engine}/{scenario}")
     expected = alone(in_trainer.train, None, scenario)
     assert_identical(first["weights"], second["weights"])
