@@ -276,3 +276,25 @@ def never_compile_alone(function: Callable[..., object]) -> None:
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)
+
+
+@contextmanager
+def on_measuring_norms(hear: Callable[[Sequence[Tensor], Sequence[Tensor]], None]) -> Iterator[None]:
+    """`hear(tensors, norms)` is told of the 2-norms that `clip_grad_norm_` takes. Not for compiled code."""
+    measure = torch._foreach_norm
+
+    def heard(tensors: Any, order: Any = 2, *args: Any, **kwargs: Any) -> Any:
+        norms = measure(tensors, order, *args, **kwargs)
+        if order == 2:
+            hear(tensors, norms)
+        return norms
+
+    torch._foreach_norm = heard  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch._foreach_norm = measure
+
+
+compiler_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+"""None unless the frames that begin now may be compiled. It is no frame itself."""

@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from qkfuse.runlog import read_run
+from qkfuse.signals import numbers
 from tests.script import loops
 from tests.script.checks import assert_recorded, assert_same_state
 from tests.script.loops import LOOPS, STEPS
@@ -20,8 +21,12 @@ def nan_at_the_end(step, loss):
     return loss * math.nan if step == STEPS else loss
 
 
+@pytest.mark.parametrize("on_host", [True, False], ids=["as on the CPU", "as on a GPU"])
 @pytest.mark.parametrize("name", LOOPS)
-def test_a_sound_run_is_unchanged_and_its_own_numbers_are_recorded(name, watch, tmp_path):
+def test_a_sound_run_is_unchanged_and_its_own_numbers_are_recorded(
+    name, on_host, watch, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(numbers, "_is_on_host", lambda _: on_host)
     expected = LOOPS[name](alone)
     assert_same_state(LOOPS[name](watch).state, expected.state)
     assert_recorded(tmp_path, expected)
@@ -49,6 +54,22 @@ def test_a_gradient_that_is_spoilt_just_before_the_update_is_caught(clips, watch
             model.blocks[1].out.bias.grad[0] = math.inf
 
     assert_same_state(loops.plain(watch, clip=change).state, loops.plain(alone, steps=STEPS - 1).state)
+
+
+def test_each_tensors_norm_is_taken_from_torchs_clipping(watch, monkeypatch):
+    model = loops.Decoder()
+    model.unused = torch.nn.Parameter(torch.ones(3))
+    weights = dict(model.named_parameters())
+    optimizer = torch.optim.SGD([{"params": [weight]} for weight in reversed(weights.values())])
+    loop = watch(model, optimizer, sample_every=1)
+    for seed in range(3):
+        optimizer.zero_grad()
+        loops.loss_of(model, seed).backward()
+        expected = {name: 0 if x.grad is None else float(x.grad.norm()) for name, x in weights.items()}
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        monkeypatch.setattr(loop.watch.engine, "gradient_norms", None)  # only the first step needs it
+    assert loop.result.signals["grad_norm"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_max_grad_norm_clips_as_torch_does(watch):

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qkfuse import Anneal, Fuses
 from qkfuse.runlog import read_run
+from qkfuse.signals import numbers
 from tests.supervisor.tiny import (
     EVERY_FUSE,
     TOKENS,
@@ -154,6 +155,7 @@ def test_sampling_and_anneals_recompile_nothing(fuses, reentrant):
 
 @pytest.mark.parametrize("recipe", ["pretrain", "release", "anneal", "qk-clip"])
 def test_an_ordinary_step_reads_the_device_once(recipe, monkeypatch):
+    monkeypatch.setattr(numbers, "_is_on_host", lambda _: False)
     model = Tiny(recipe)
     supervisor = supervised(model, total_steps=10)
     train(model, supervisor, range(3))
@@ -174,6 +176,23 @@ def test_an_ordinary_step_reads_the_device_once(recipe, monkeypatch):
             supervisor.backward(loss, tokens=torch.tensor(31))
             supervisor.step()
     assert len(fetched) == 5
+
+
+@pytest.mark.parametrize("as_count", [int, torch.tensor])
+def test_numbers_that_stay_on_a_device_give_the_hosts_record(as_count, monkeypatch):
+    def run():
+        model, rows = Tiny(EVERY_FUSE), []
+        supervisor = supervised(model)
+        for step in range(5):
+            for seed, tokens in enumerate([7 + step, 0, 20]):
+                supervisor.backward(model(*batch(seed + step)) * (1 + 9 * (not tokens)), as_count(tokens))
+            rows.append(supervisor.step().scalars)
+        return rows
+
+    on_host = run()
+    monkeypatch.setattr(numbers, "_is_on_host", lambda _: False)
+    assert {"z_loss", "labels", "grad_norm"} <= on_host[-1].keys()
+    assert run() == [pytest.approx(row, rel=1e-5) for row in on_host]
 
 
 def test_the_default_samples_the_first_steps_a_few_early_ones_every_hundredth_and_the_last():

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from qkfuse.nn.split import is_sharded
 from qkfuse.ops.numerics import wide_dtype
 
+_GRADIENT = attrgetter("grad")
 _KIND = attrgetter("dtype", "device", "layout")
 
 GradientPiece = tuple[int, Tensor, int]
@@ -20,7 +22,12 @@ GradientPiece = tuple[int, Tensor, int]
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
-    return (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+    return chain.from_iterable(group["params"] for each in optimizers for group in each.param_groups)
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Any]:
+    """With None for a parameter that has none. A step reads them several times, so Python does not loop."""
+    return list(map(_GRADIENT, parameters))
 
 
 @torch.no_grad()
@@ -30,7 +37,7 @@ def gradient_norms(parameters: Sequence[Tensor], device: torch.device) -> tuple[
     A norm is the root mean square of the ranks' parts. Every rank has all of a plain gradient, and
     one that is split n ways counts √n times.
     """
-    gradients: list[Any] = [parameter.grad for parameter in parameters]
+    gradients = gradients_of(parameters)
     if set(map(type, gradients)) == {Tensor} and len(kinds := set(map(_KIND, gradients))) == 1:
         dtype, _, layout = kinds.pop()
         if layout == torch.strided and not dtype.is_complex:  # the usual case, with no loop in Python

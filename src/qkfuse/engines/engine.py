@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +93,7 @@ class Engine:
 
     def parameters(self) -> Iterator[Tensor]:
         """Those that the optimizers train."""
-        return (parameter for group in self.grouped_parameters() for parameter in group)
+        return chain.from_iterable(self.grouped_parameters())
 
     def shape_of(self, parameter: Tensor) -> Sequence[int]:
         """As it would be in one process."""

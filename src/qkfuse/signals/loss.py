@@ -1,6 +1,6 @@
 """The step's loss and its parts, as means over micro-batches and ranks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,18 +8,18 @@ from torch import Tensor
 
 from qkfuse.errors import InputError, RunError
 from qkfuse.nn.probes import LossProbe
-from qkfuse.signals.collector import flat
-from qkfuse.signals.signal import Measurement, Reading, Report, Signal, Step, Subject
+from qkfuse.signals.collector import NumberSignal
+from qkfuse.signals.numbers import Number, number, numbers_in, total, weighted
+from qkfuse.signals.signal import Reading, Report, Step, Subject
 from qkfuse.torch_private import saved_by
 
-_SUMS = ("weight", "loss", "cross_entropy", "z_loss", "head_calls")  # each loss is times its weight
+_LOSSES = ("loss", "cross_entropy", "z_loss")
 
 
-class LossSignal(Signal):
+class LossSignal(NumberSignal):
     def __init__(self) -> None:
-        self.sums: Tensor | None = None
-        self.by_rank: dict[str, list[float]] = {}
-        """The latest step's sums."""
+        self.sums: dict[str, Number] = {}
+        """The weight, the heads' calls, and each of `_LOSSES` times its weight."""
 
     def attach(self, subject: Subject) -> None:
         super().attach(subject)
@@ -34,49 +34,46 @@ class LossSignal(Signal):
             if head.probe is probe:  # or a newer supervisor has taken over
                 head.probe = None
 
-    def add(self, loss: Tensor, weight: float | Tensor, head_factor: float | Tensor) -> None:
-        """`loss` is a `loss_value`."""
-        head = loss.new_zeros(3)
-        for probe in self.probes.values():
-            head += probe.sums.to(loss.device)
-            probe.clear()
-        calls, parts = head.split([1, 2])
-        weight = flat(weight, loss.device)
-        # The mean over no tokens may be NaN, and counts for nothing.
-        losses = (torch.cat([loss, parts * head_factor]) * weight).where(weight != 0, 0.0)
-        row = torch.cat([weight, losses, calls])
-        self.sums = row if self.sums is None else self.sums + row
+    def add(
+        self, loss: Number, weight: float | Tensor, head_factor: float | Tensor, device: torch.device
+    ) -> None:
+        self._device, weight = device, number(weight, device)
+        row = {"weight": weight, "loss": weighted(loss, weight), "head_calls": 0.0}
+        if self.probes:
+            heads = [numbers_in(probe.sums, device) for probe in self.probes.values()]
+            row["head_calls"], *parts = map(total, zip(*heads, strict=True))
+            factor = weighted(number(head_factor, device), weight)
+            row["cross_entropy"], row["z_loss"] = (weighted(part, factor) for part in parts)
+            for probe in self.probes.values():
+                probe.clear()
+        self.sums = {name: self.sums[name] + x for name, x in row.items()} if self.sums else row
 
     def join_micro_batches(self, *, average: bool) -> None:
         """Makes them one of weight 1, whose loss is their mean or their sum."""
-        assert self.sums is not None
-        if average:
-            self.sums = self.sums / self.sums[0]
-        self.sums[:1].fill_(1)
+        divisor = self.sums["weight"] if average else 1.0
+        self.sums = {name: x / divisor for name, x in self.sums.items()} | {"weight": 1.0}
 
     def clear(self) -> None:
-        self.sums = None
+        self.sums = {}
         for probe in self.probes.values():
             probe.clear()
 
     @property
     def device(self) -> torch.device:
-        if self.sums is None:
+        if not self.sums:
             raise RunError(
                 "This step has no loss: call supervisor.backward(loss) in place of loss.backward()."
             )
-        return self.sums.device
+        return self._device
 
-    def measure(self, step: Step) -> Iterator[Measurement]:
-        assert self.sums is not None
-        yield Measurement("sums", self.sums, "sum")
-        self.sums = None
+    def numbers(self) -> dict[str, Number]:
+        sums, self.sums = self.sums, {}
+        return sums
 
     def report(self, step: Step, readings: Mapping[str, Reading], report: Report) -> None:
-        self.by_rank = dict(zip(_SUMS, readings["sums"].by_rank.T.tolist(), strict=True))
-        names = ("loss", "cross_entropy", "z_loss") if any(self.by_rank["head_calls"]) else ("loss",)
         weight = sum(self.by_rank["weight"]) or 1
-        report.scalars |= {name: sum(self.by_rank[name]) / weight for name in names}
+        for name in _LOSSES if any(self.by_rank["head_calls"]) else _LOSSES[:1]:
+            report.scalars[name] = sum(self.by_rank[name]) / weight
 
     @property
     def mean_weight(self) -> float:
@@ -106,9 +103,7 @@ def last_factor(loss: Tensor, *, on_device_too: bool = False) -> float | Tensor:
     return float(other) if node.name() == "MulBackward0" or not other else 1 / float(other)
 
 
-def loss_value(loss: Tensor) -> Tensor:
-    """The loss as a plain [1] tensor with no graph."""
+def check_loss(loss: Tensor) -> None:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         shown = f"of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
         raise InputError(f"The loss must be a tensor that holds one number; this one is {shown}.")
-    return flat(loss, loss.device)

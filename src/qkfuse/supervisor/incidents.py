@@ -13,8 +13,8 @@ import torch
 from qkfuse.engines import Engine
 from qkfuse.files import staged
 from qkfuse.rules.incidents import heavy_rows
-from qkfuse.signals import Reading, Subject
-from qkfuse.signals.gradients import tensor_norms
+from qkfuse.signals import Subject
+from qkfuse.signals.gradients import scaled_to
 from qkfuse.signals.labels import MicroBatch
 from qkfuse.supervisor.buffers import BufferCopies
 from qkfuse.supervisor.postmortem import PostMortem
@@ -29,14 +29,14 @@ _MOST_FILES, _MOST_FILE_BYTES = 10, 8 << 20
 class Incidents:
     def __init__(self, subject: Subject, buffers: BufferCopies, run_dir: Path | None) -> None:
         self.subject, self.buffers, self.run_dir = subject, buffers, run_dir
-        self.window: deque[tuple[int, dict[str, float], Reading, list[float]]] = deque(maxlen=_WINDOW)
+        self.window: deque[tuple[int, dict[str, float], torch.Tensor, list[float]]] = deque(maxlen=_WINDOW)
         self.sound_batches: deque[MicroBatch] = deque(maxlen=_EARLIER)
         self.first_alarms: dict[str, dict[str, Any]] = {}
         self.examined: dict[str, list[int]] = {}
         """For spikes and for NaN: how many have been examined, and the step from which the next may be."""
 
     def remember(
-        self, step: int, scalars: dict[str, float], by_tensor: Reading, sound: MicroBatch | None
+        self, step: int, scalars: dict[str, float], by_tensor: torch.Tensor, sound: MicroBatch | None
     ) -> None:
         self.window.append((step, scalars, by_tensor, self.subject.engine.learning_rates()))
         if sound is not None:
@@ -82,15 +82,18 @@ class Incidents:
     def _window(self) -> dict[str, Any]:
         steps, scalars, by_tensor, learning_rates = zip(*self.window, strict=True)
         names = dict.fromkeys(name for each in scalars for name in each)
+        engine = self.subject.engine
+        rows = [engine.replicas.gather(parts).square().mean(0).sqrt() for parts in by_tensor]
+        paths, by_stage = zip(*engine.stages.gather_objects((engine.parameter_names(), rows)), strict=True)
         norms = (
-            tensor_norms(x, each.get("grad_norm", math.nan))
-            for x, each in zip(by_tensor, scalars, strict=True)
+            scaled_to(each.get("grad_norm", math.nan), torch.cat(row))
+            for each, *row in zip(scalars, *by_stage, strict=True)
         )
         return {
             "steps": list(steps),
             "scalars": {name: [each.get(name) for each in scalars] for name in names},
             "learning_rates": list(learning_rates),
-            "paths": list(by_tensor[-1].paths),
+            "paths": [path for of_stage in paths for path in of_stage],
             "grad_norms": [[float(f"{norm:.3g}") for norm in row] for row in norms],
         }
 

@@ -22,8 +22,9 @@ from qkfuse.errors import RunError
 from qkfuse.signals import Report
 from qkfuse.signals.calls import Call
 from qkfuse.signals.loss import last_factor
+from qkfuse.signals.numbers import packed
 from qkfuse.supervisor.pipeline_replay import PipelineCall
-from qkfuse.supervisor.pipeline_reports import joined_gradients, joined_report, joined_scalars
+from qkfuse.supervisor.pipeline_reports import joined_report, joined_scalars
 from qkfuse.supervisor.result import StepResult
 from qkfuse.supervisor.watch import Watch
 
@@ -140,7 +141,7 @@ class PipelineWatch(Watch):
         if engine.last_stage is None:
             losses = torch.empty(count, dtype=torch.float32, device=self.ranks.device)
         else:
-            losses = torch.cat([batch.loss for batch in self.labels.micro_batches]).float()
+            losses = packed([batch.loss for batch in self.labels.micro_batches], self.ranks.device).float()
         engine.stages.broadcast(losses, self._last_holder)
         for loss in losses if engine.last_stage is None else ():
             self.add_loss(loss)
@@ -158,15 +159,15 @@ class PipelineWatch(Watch):
     def _measure(self, device: torch.device) -> Report:
         measure, monitor, stages = super()._measure, self.monitor, self.engine.stages
         by_rank = stages.each(
-            lambda: (measure(device), self.gradients.readings, monitor.attention.layers, monitor.owed)
+            lambda: (measure(device), self.gradients.norms, monitor.attention.layers, monitor.owed)
         )
-        reports, gradients, layers, owed = zip(*by_rank, strict=True)
+        reports, norms, layers, owed = zip(*by_rank, strict=True)
         report = self._joined(reports)
         if not math.isfinite(report.scalars["grad_norm"]):
             report.by_path.pop("grad_norm", None)
         self._add_layers(layers)
         report.feedback, report.heads.layers = reports[stages.rank].feedback, tuple(self._layers)
-        self.gradients.readings, monitor.owed = joined_gradients(gradients), max(owed)
+        self.gradients.norms, monitor.owed = [*map(math.hypot, *norms)], max(owed)
         return report
 
     def _measure_update(self) -> Report:

@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
-import torch
-
-from qkfuse.signals import Reading, Report
+from qkfuse.signals import Report
 
 
 def _largest(values: Iterable[float]) -> float:
@@ -43,11 +41,3 @@ def joined_report(by_rank: Sequence[Report], stage_of: Callable[[str], int]) -> 
     heads = {path: statistics for each in by_rank for path, statistics in each.heads.items()}
     report.heads.update({path: heads[path] for path in sorted(heads, key=stage_of)})
     return report
-
-
-def joined_gradients(by_rank: Sequence[Mapping[str, Reading]]) -> dict[str, Reading]:
-    """The readings of `GradientSignal`, with a row for each replica of the pipeline."""
-    norms = torch.stack([each["grad_norm"].by_rank for each in by_rank]).norm(dim=0)
-    by_tensor = torch.cat([each["by_tensor"].by_rank for each in by_rank], 1)
-    paths = [path for each in by_rank for path in each["by_tensor"].paths]
-    return {"grad_norm": Reading(norms, "rms", ()), "by_tensor": Reading(by_tensor, "rms", paths)}

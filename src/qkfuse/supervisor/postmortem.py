@@ -14,8 +14,8 @@ from torch import Tensor
 
 from qkfuse.signals import Subject
 from qkfuse.signals.calls import Call, losses_in
-from qkfuse.signals.collector import flat
 from qkfuse.signals.labels import MicroBatch, worst_of
+from qkfuse.signals.numbers import number
 from qkfuse.signals.tensors import named_tensors
 from qkfuse.supervisor.buffers import BufferCopies
 from qkfuse.supervisor.locate import Locator, broken_rows, first_broken
@@ -156,4 +156,4 @@ def _input_size(batch: MicroBatch) -> float | None:
 
 
 def _number(value: Tensor | None) -> float | None:
-    return None if value is None else float(flat(value, value.device))
+    return None if value is None else float(number(value, value.device))

@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from qkfuse.engines.pipeline_private import PipelineSchedule, is_schedule
 from qkfuse.errors import InputError, RunError, check_count, check_number
-from qkfuse.signals.collector import flat
-from qkfuse.signals.loss import loss_value
+from qkfuse.signals.loss import check_loss
+from qkfuse.signals.numbers import number, packed
 from qkfuse.supervisor.leftovers import Leftovers
 from qkfuse.supervisor.options import as_list
 from qkfuse.supervisor.pipeline import PipelineWatch
@@ -93,7 +93,8 @@ class Supervisor:
 
         With `tokens`, the labels that count in this one, the step is that of one joined batch.
         """
-        value, weight = loss_value(loss), _weight_of(tokens)
+        check_loss(loss)
+        unscaled, weight = loss.detach(), number(_weight_of(tokens), loss.device)
         if self._counts_tokens == (tokens is None):
             raise InputError("Pass tokens= for all of a step's micro-batches, or for none.")
         self._leftovers.before_backward(loss)
@@ -103,15 +104,15 @@ class Supervisor:
         self.watch.before_backward(loss)
         self._counts_tokens = tokens is not None
         if self._expected_weight is None:
-            first = weight if tokens is None else self.watch.ranks.gather(flat(weight, value.device)).mean()
+            first = (
+                weight if tokens is None else self.watch.ranks.gather(packed([weight], loss.device)).mean()
+            )
             self._expected_weight = float(first) or 1.0
         # Dividing by the expected total keeps fp16 gradients in range; `step` corrects for the true one.
-        if isinstance(weight, Tensor):
-            loss = loss * (flat(weight, value.device)[0] / self._expected_weight)
-        elif weight != self._expected_weight:
+        if isinstance(weight, Tensor) or weight != self._expected_weight:
             loss = loss * (weight / self._expected_weight)
         self.engine.backward(loss if self.scaler is None else self.scaler.scale(loss))
-        self.watch.add_loss(value, weight, labels=tokens)
+        self.watch.add_loss(unscaled, weight, labels=None if tokens is None else weight)
         self._leftovers.after_backward()
 
     def step(self) -> StepResult:

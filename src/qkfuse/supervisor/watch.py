@@ -21,7 +21,8 @@ from qkfuse.signals.collector import collect
 from qkfuse.signals.gradients import GradientSignal
 from qkfuse.signals.labels import LabelSignal
 from qkfuse.signals.learning_rates import LearningRateSignal
-from qkfuse.signals.loss import LossSignal, loss_value
+from qkfuse.signals.loss import LossSignal, check_loss
+from qkfuse.signals.numbers import number
 from qkfuse.signals.updates import UpdateSignal
 from qkfuse.supervisor import stored
 from qkfuse.supervisor.bad_steps import BadSteps
@@ -124,7 +125,7 @@ class Watch:
 
     def add_loss(
         self,
-        loss: Tensor,
+        loss: float | Tensor,
         weight: float | Tensor = 1.0,
         head_factor: float | Tensor = 1.0,
         labels: float | Tensor | None = None,
@@ -139,9 +140,13 @@ class Watch:
         self._started, switch, in_eval = True, self.subject.switch, trains_in_eval(self.subject, self._step)
         self.monitor.owed += in_eval and not switch.trains_in_eval  # this step went unmeasured
         switch.trains_in_eval = in_eval
-        value = loss_value(loss)
-        self.loss.add(value, weight, head_factor)
-        self.labels.after_backward(value, labels)
+        device = self.ranks.device
+        if isinstance(loss, Tensor):
+            check_loss(loss)
+            device = loss.device
+        value = number(loss, device)
+        self.loss.add(value, weight, head_factor, device)
+        self.labels.after_backward(value, labels, device)
 
     def judge(
         self,
@@ -346,9 +351,7 @@ class Watch:
         if ruling.backed_off:
             del scalars["grad_norm"]
         sound = ruling.judgement == "quiet" and scalars.get("labels") != 0
-        self.incidents.remember(
-            step, scalars, self.gradients.readings["by_tensor"], batches[0] if sound else None
-        )
+        self.incidents.remember(step, scalars, self.gradients.by_tensor, batches[0] if sound else None)
         alarms = [] if self._checked else list(preflight(self.engine, step, scalars))
         self._checked = True
         alarms += self.monitor.follow(step, report) if self._step.sampled else []

@@ -165,7 +165,11 @@ def _watched_clip(clip: Function) -> Function:
         loops = tell(session.before_clip, listed, float(norm_type))
         # torch warns of an empty generator, which is a common mistake.
         given = parameters if isinstance(parameters, GeneratorType) and not listed else listed
-        norm = clip(given, max_norm, norm_type, *args, **kwargs)
+        if loops and torch_private.compiler_callback() is None:
+            with loops[0].watch.gradients.during_clipping():
+                norm = clip(given, max_norm, norm_type, *args, **kwargs)
+        else:
+            norm = clip(given, max_norm, norm_type, *args, **kwargs)
         tell(session.after_clip, loops or (), norm)
         return norm
 

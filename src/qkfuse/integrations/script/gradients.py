@@ -1,14 +1,16 @@
 """Follows the gradients from the backward passes to the update."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
+from operator import is_not
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from qkfuse.distributed.gradients import gradient_norms, parameters_of
+from qkfuse.distributed.gradients import gradient_norms, gradients_of, parameters_of
 from qkfuse.engines import Engine
 from qkfuse.integrations.script.losses import Loss
 from qkfuse.nn.split import is_sharded
@@ -16,6 +18,7 @@ from qkfuse.torch_private import version
 
 _MOST_LOSSES = 1024  # an optimizer that never steps must not collect them for ever
 _COMPARED_STEPS = 5
+_EXISTS = partial(is_not, None)
 
 
 class Trail:
@@ -32,7 +35,7 @@ class Trail:
         self.copied_weights: set[int] = set()
         """Under DeepSpeed, the ids of the weights whose copies the optimizer holds."""
         self._rank = (False, False)
-        self._stamps: list[tuple[int, int] | None] = []
+        self._stamps: list[int] = []
 
     def before_backward(self, optimizer: Optimizer) -> None:
         """Forgets the passes whose gradients the script has cleared, as it does to drop a bad batch."""
@@ -62,8 +65,8 @@ class Trail:
 
     def changed(self, optimizer: Optimizer) -> bool:
         """Whether a gradient was written or replaced since the last call."""
-        gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
-        stamps = [None if gradient is None else (id(gradient), version(gradient)) for gradient in gradients]
+        gradients = list(filter(_EXISTS, gradients_of(parameters_of([optimizer]))))
+        stamps = [*map(id, gradients), *map(version, gradients)]
         before, self._stamps = self._stamps, stamps
         return stamps != before
 
@@ -90,7 +93,8 @@ class NormBeforeClipping:
         self.engine, self.device = engine, engine.ranks.device
         self.kept: Tensor | None = None
         self.clipped = self.by_hand = False
-        self.clips_with_torch = False
+        self.clips_with_torch = self.changed = False
+        """In the last step: whether torch clipped, and whether the script wrote to the gradients last."""
         self.passes = self.steps = 0
         """The backward passes of the last step, and the steps so far."""
 
@@ -101,7 +105,7 @@ class NormBeforeClipping:
 
     def before_clip(self, trails: Trails, clipped: set[int], norm_type: float) -> bool:
         """Returns whether the norm that torch is about to compute is the one that is needed."""
-        trained = {id(p) for p in parameters_of([each for each, _ in trails]) if p.grad is not None}
+        trained = gradient_ids(parameters_of([each for each, _ in trails]))
         if self.clipped or not trained & clipped:
             return False
         self.clipped = True
@@ -117,7 +121,7 @@ class NormBeforeClipping:
 
     def before_update(self, trails: Trails) -> Tensor | None:
         """None if the watch's own measurement will do."""
-        changed = any([trail.changed(optimizer) for optimizer, trail in trails])  # noqa: C419, each takes stamps
+        self.changed = changed = sum(trail.changed(optimizer) for optimizer, trail in trails) > 0
         kept, self.kept = self.kept, None
         self.clips_with_torch, self.clipped = self.clipped, False
         self.passes = max(trail.passes for _, trail in trails)
@@ -146,6 +150,10 @@ class NormBeforeClipping:
             norm, scale = _norm(optimizer, self.device), trail.scale(self.device)
             norms.append(norm if scale is None else norm / scale)
         return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+
+
+def gradient_ids(parameters: Iterable[Tensor]) -> set[int]:
+    return set(map(id, gradients_of(parameters))) - {id(None)}
 
 
 def has_finite_gradients(optimizer: Optimizer, device: torch.device) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from qkfuse.distributed.gradients import parameters_of
+from qkfuse.distributed.gradients import gradients_of, parameters_of
 from qkfuse.errors import InputError
 from qkfuse.integrations.script import saves
 from qkfuse.integrations.script.gradients import (
@@ -20,6 +20,7 @@ from qkfuse.integrations.script.gradients import (
 )
 from qkfuse.integrations.script.losses import Accumulation, Loss
 from qkfuse.integrations.script.models import plain_model
+from qkfuse.signals.numbers import number
 from qkfuse.supervisor import StepResult, Watch
 
 _ATTRIBUTE = "_qkfuse_loop"
@@ -121,17 +122,21 @@ class Loop:
         """The first of `trails` is the optimizer that is about to step."""
         trail, device = trails[0][1], self.watch.ranks.device
         loss = self._accumulation.join(trail.losses)
-        self.watch.add_loss(loss.value.to(device), head_factor=loss.head_factor)
+        self.watch.add_loss(number(loss.value, device), head_factor=loss.head_factor)
         norm, scale = self.norm.before_update(trails), trail.scale(device)
         factor = 1.0 if norm is not None or scale is None else 1 / scale
-        gradients = [(parameter, parameter.grad) for parameter in parameters_of(self.optimizers)]
+        if self.norm.changed:
+            self.watch.gradients.forget_clipping()
+        gradients, skipped = gradients_of(parameters_of(self.optimizers)), True
         try:
             self.result = self.watch.judge(norm, loss_scale(trail.scaler, device), factor)
+            skipped = self.result.skipped
         finally:
             # We withhold the update ourselves. The script, and its scaler, may still read the gradients.
-            for parameter, gradient in gradients:
-                if parameter.grad is not gradient:
-                    parameter.grad = gradient
+            for parameter, gradient in (
+                zip(parameters_of(self.optimizers), gradients, strict=True) if skipped else ()
+            ):
+                parameter.grad = gradient
         self.stepped, self.new_gradients, self.unjudged = [], False, 0
         if self.max_grad_norm and not self.result.skipped:
             limit = self.max_grad_norm * (1 if scale is None else float(scale))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.autograd.graph import Node
 
-from qkfuse.signals.collector import flat
+from qkfuse.signals.numbers import Number, as_floats, number, total
 from qkfuse.torch_private import saved_by
 
 _SCALER = "qkfuse: scaler"
@@ -27,8 +27,9 @@ _NO_REDUCTION, _SUM = 0, 2
 class Loss:
     """What one backward pass began with. The tensors are still on the device."""
 
-    value: Tensor
+    value: Number
     """Without the loss scale."""
+    device: torch.device
     is_scalar: bool = True
     upstream: Tensor | float = 1.0
     """The gradient that was given to `backward`."""
@@ -43,7 +44,7 @@ class Loss:
 
 
 class StepLoss(NamedTuple):
-    value: Tensor
+    value: Number
     head_factor: float
     """What the micro-batches' outputs of `HeadLoss` were multiplied by, on their way into `value`."""
 
@@ -57,12 +58,13 @@ def read_loss(outputs: Sequence[object], gradients: Sequence[Tensor], scale: Ten
         return None
     first, upstream = pairs[0]
     if len(scalars) == 1:
-        loss = Loss(flat(first, first.device), upstream=upstream)
+        loss = Loss(number(first, first.device), first.device, upstream=upstream)
     else:
-        parts = [flat((x.detach() * gradient).sum(), first.device) for x, gradient in pairs]
-        loss = Loss(torch.stack(parts).sum(0), is_scalar=bool(scalars))
+        parts = [number((x.detach() * gradient).sum(), first.device) for x, gradient in pairs]
+        loss = Loss(total(parts), first.device, is_scalar=bool(scalars))
     if scale is not None:
-        loss.value = loss.value / scale.to(first.device)
+        divisor = number(scale, first.device)  # it reaches 0 if the scaler never stops backing off
+        loss.value = loss.value / divisor if isinstance(divisor, Tensor) or divisor else math.nan
     if scalars:
         _follow(first.grad_fn, loss)
     return loss
@@ -95,7 +97,7 @@ class Accumulation:
         multipliers = self._multipliers(losses, rows)
         value = sum(multiplier * row.value for multiplier, row in zip(multipliers, rows, strict=True))
         head = sum(each * math.prod(row.factors) for each, row in zip(multipliers, rows, strict=True)) / count
-        return StepLoss(flat(value, first.value.device), head)
+        return StepLoss(value, head)
 
     def _multipliers(self, losses: Sequence[Loss], rows: Sequence["_Row"]) -> list[float]:
         count = len(rows)
@@ -134,11 +136,11 @@ class _Row(NamedTuple):
 
 def _on_host(losses: Sequence[Loss]) -> list[_Row]:
     """In one wait for the device, just before the step's own."""
-    device = losses[0].value.device
+    device = losses[0].device
     parts = [
         x for loss in losses for x in (loss.value, loss.upstream, loss.terms, *(x for x, _ in loss.factors))
     ]
-    numbers = iter(torch.cat([flat(x, device) for x in parts]).tolist())
+    numbers = iter(as_floats([number(x, device) for x in parts], device))
     rows = []
     for loss in losses:
         value, upstream, terms = next(numbers), next(numbers), next(numbers)

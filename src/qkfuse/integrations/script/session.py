@@ -14,7 +14,7 @@ from qkfuse.distributed.gradients import parameters_of
 from qkfuse.distributed.ranks import Ranks
 from qkfuse.engines.choice import refuse_stages
 from qkfuse.errors import RunError
-from qkfuse.integrations.script.gradients import Trail, Trails, loss_scale
+from qkfuse.integrations.script.gradients import Trail, Trails, gradient_ids, loss_scale
 from qkfuse.integrations.script.loop import Loop, loop_of
 from qkfuse.integrations.script.losses import Loss, mark_scaled, read_loss, scaler_of
 from qkfuse.integrations.script.models import ids, model_of, trained_by
@@ -134,7 +134,7 @@ class Session:
 
     def before_clip(self, parameters: Sequence[Tensor], norm_type: float) -> list[Loop]:
         """Returns the loops that want the norm which torch is about to compute."""
-        clipped = ids(p for p in parameters if p.grad is not None)
+        clipped = gradient_ids(parameters)
         loops = [loop for loop in self.loops() if self.trails_of(loop)]
         return [loop for loop in loops if loop.norm.before_clip(self.trails_of(loop), clipped, norm_type)]
 

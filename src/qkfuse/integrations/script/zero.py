@@ -18,6 +18,7 @@ from qkfuse.engines.flat import FlatEngine
 from qkfuse.errors import RunError
 from qkfuse.integrations.script import calls, saves
 from qkfuse.integrations.script.losses import Accumulation, Loss, read_loss
+from qkfuse.signals.numbers import number, total
 from qkfuse.supervisor import StepResult, Watch
 
 if TYPE_CHECKING:
@@ -133,12 +134,12 @@ class ZeroLoop:
             raise RunError("DeepSpeed steps, but no loss was seen: qkfuse needs engine.backward(loss).")
         head_factor: float | Tensor
         if self._add_up:  # the script has divided each, as the Trainer does
-            value = torch.cat([loss.value for loss in losses]).sum()
+            value = total(loss.value for loss in losses)
             factors = [math.prod(x**power for x, power in loss.factors) for loss in losses]
             head_factor = sum(factors) / len(losses)
         else:
             value, head_factor = self._accumulation.join(losses)
-        self.watch.add_loss(value.to(self.engine.ranks.device), head_factor=head_factor)
+        self.watch.add_loss(number(value, self.engine.ranks.device), head_factor=head_factor)
         is_first, self.result = self.result is None, self.watch.judge()
         if is_first and calls.session.host is not None:
             calls.session.host.began(self.watch)

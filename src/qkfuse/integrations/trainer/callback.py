@@ -91,6 +91,9 @@ class Supervision(TrainerCallback):
             self.folder = self.run_dir or ranks.leader(lambda: record_folder(str(args.output_dir), run_id))
         self.watch = watch = self._new_watch(state)
         self._attempt.callback(watch.close)
+        accelerator = self.trainer.accelerator
+        clip = partial(_clip, watch, accelerator.clip_grad_norm_)
+        self._attempt.enter_context(replaced(accelerator, clip_grad_norm_=clip))
         if installation is not None:
             check_fuses(self.trainer, installation)  # again, now that QK-clip has its factors
         if earlier and goes_on:
@@ -247,3 +250,8 @@ class Supervision(TrainerCallback):
         if "loss" in logs:
             logs.update(self._take_unlogged())
         log(logs, *args, **kwargs)
+
+
+def _clip(watch: Watch, clip: Callable[..., object], *args: object, **kwargs: object) -> object:
+    with watch.gradients.during_clipping():
+        return clip(*args, **kwargs)

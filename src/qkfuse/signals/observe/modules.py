@@ -77,11 +77,11 @@ class Modules:
         if innermost.attended:
             return False
         module = innermost.module
-        is_projection = "weight" in dir(
-            module
-        )  # such as GPT-2's `c_attn`. ZeRO-3 gathers a weight that is read.
-        return bool(_ATTENTION.search(class_name(module))) or (
-            self.path.endswith(("attn", "attention")) and not is_projection and has_weights(module)
+        if _ATTENTION.search(class_name(module)):
+            return True
+        # GPT-2's `c_attn` is only a projection. ZeRO-3 would gather a weight that is read.
+        return (
+            self.path.endswith(("attn", "attention")) and "weight" not in dir(module) and has_weights(module)
         )
 
     def has_heads(self, count: int) -> bool:
