@@ -26,9 +26,9 @@ LOOP_CASES = [
 ]
 TRAINER_CASES = [
     *((engine, "anneals") for engine in in_trainer.ENGINES if engine not in ("ZeRO-1", "ZeRO-3")),
-    *product(("ZeRO-1", "ZeRO-3", "FSDP1", "tensor parallel"), ["clip"]),
+    *product(("ZeRO-1", "ZeRO-3", "FSDP1", "FSDP2", "tensor parallel"), ["clip"]),
     *product(("ZeRO-3", "FSDP1"), ["clip and LoRA"]),
-    *product(("ZeRO-3", "FSDP1"), ["rescue"]),
+    *product(("ZeRO-3", "FSDP1", "distributed_config"), ["rescue"]),
     ("FSDP1", "rollback and LoRA"),
 ]
 
