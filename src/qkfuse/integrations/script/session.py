@@ -94,6 +94,9 @@ class Session:
         self, outputs: Sequence[Any], gradients: Sequence[Tensor], only_for: Sequence[object] | None
     ) -> tuple[Loss | None, GradScaler | None] | None:
         """`only_for` are the inputs of `torch.autograd.grad`. Returns None if the pass is not training's."""
+        if self.host is None:
+            for optimizer in [each for each in self.trails if loop_of(each) is None]:
+                self.forget(optimizer)  # its loop was closed
         if only_for is not None and not set(map(id, only_for)) & trained_by(list(self.trails)):
             return None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -176,8 +179,6 @@ class Session:
             trail.clear()
         if (loop := loop_of(optimizer)) is not None:
             loop.after_update(optimizer)
-        elif self.host is None:
-            self.forget(optimizer)  # its loop was closed
 
     def update_failed(self, optimizer: Optimizer) -> None:
         if (loop := loop_of(optimizer)) is not None and loop.stepped is not None:
