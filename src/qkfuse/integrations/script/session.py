@@ -97,6 +97,8 @@ class Session:
         if self.host is None:
             for optimizer in [each for each in self.trails if loop_of(each) is None]:
                 self.forget(optimizer)  # its loop was closed
+            if not self.trails:
+                return None
         if only_for is not None and not set(map(id, only_for)) & trained_by(list(self.trails)):
             return None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
