@@ -104,6 +104,14 @@ def test_each_fault_gets_its_own_cure_and_the_run_ends_near_its_twin(fault, expe
     assert not list(tmp_path.glob(".snapshot*"))
 
 
+def test_a_decay_that_runs_past_its_end_stops_there(tmp_path):
+    def decay(floor):
+        return lambda step, model, group, *_: group.update(lr=max(1e-2 * (1 - step / 100), floor))
+
+    assert_identical(weights(run(decay(-1), tmp_path)), weights(run(decay(0), on_spike="record")))
+    assert actions(tmp_path) == ["hold_learning_rate"]
+
+
 def test_a_sound_run_is_left_alone_bit_for_bit(tmp_path):
     assert_identical(weights(run(nothing, tmp_path)), weights(run(nothing, on_spike="record")))
     assert not read_run(tmp_path).events

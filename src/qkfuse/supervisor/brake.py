@@ -24,6 +24,7 @@ class Brake:
         self.steady: list[float] = []
         """The latest learning rate that was not part of a jump."""
         self.jumped_at: int | None = None
+        self.negative_at: int | None = None
         self.ignores_jumps = False
         self.factors: list[float] = []
         self._set_aside: list[tuple[dict[str, Any], Any]] = []
@@ -40,13 +41,15 @@ class Brake:
         self.factors = []
         for index, rate in enumerate(rates):
             wanted = rate
-            if step > _FIRST_STEPS and rate > _JUMP * self.steady[index] > 0:
+            if rate < 0:  # a decay has run past its end, and each step would now climb the loss
+                wanted, self.negative_at = 0.0, self.negative_at or step
+            elif step > _FIRST_STEPS and rate > _JUMP * self.steady[index] > 0:
                 self.jumped_at = step
                 wanted = self.steady[index] if self.ignores_jumps else rate
             else:
                 self.steady[index], self.peaks[index] = rate, max(self.peaks[index], rate)
             share = min(self.ceilings[index] / self.peaks[index], 1.0) if self.peaks[index] else 1.0
-            self.factors.append(share * wanted / rate if rate else 1.0)
+            self.factors.append(abs(share * wanted / rate) if rate else 1.0)
 
     @contextmanager
     def following(self, step: int) -> Iterator[None]:
@@ -78,9 +81,8 @@ class Brake:
         self._stepping = optimizer
         own = {id(group) for group in optimizer.param_groups}
         for group, factor in zip(self.engine.groups(), self.factors, strict=False):
-            lowered = any(
-                group is each for each, _ in self._set_aside
-            )  # a subclass's step may call its base's
+            # A subclass's step may call its base's.
+            lowered = any(group is each for each, _ in self._set_aside)
             if factor != 1 and id(group) in own and not lowered:
                 self._set_aside.append((group, group["lr"]))
                 group["lr"] = group["lr"] * factor

@@ -56,12 +56,8 @@ class Rescue(Recovery):
     def __init__(
         self, subject: Subject, guard: Guard, snapshots: Snapshots, snapshot_every: int | None
     ) -> None:
-        self.subject, self.guard, self.snapshots, self.snapshot_every = (
-            subject,
-            guard,
-            snapshots,
-            snapshot_every,
-        )
+        self.subject, self.guard = subject, guard
+        self.snapshots, self.snapshot_every = snapshots, snapshot_every
         super().__init__()
         self.brake, self.logits = Brake(subject.engine), LogitHold(subject)
         self.last_rollback: int | None = None
@@ -95,6 +91,9 @@ class Rescue(Recovery):
         self, step: int, scalars: dict[str, float], batches: list[MicroBatch], earlier: MicroBatch | None
     ) -> Callable[[Judgement], Action]:
         scalars |= self.brake.in_force(scalars)
+        if self.brake.negative_at == step:
+            message = "the learning rate is negative, as when a decay runs past its end: it is held at 0"
+            self._tell("hold_learning_rate", "learning_rate", message)
         return partial(self._choose, step, scalars["loss"], batches, earlier)
 
     def _choose(
