@@ -8,14 +8,11 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import torch
 
-from qkfuse.cli.run import ON_SPIKE
 from qkfuse.runlog import read_run
-from qkfuse.supervisor.options import OnSpike
 from tests.script.checks import assert_recorded, assert_same_state
 from tests.script.loops import STEPS, WIDTH, Decoder, Trained, loss_of
 
@@ -103,9 +100,14 @@ def test_bad_options_are_refused_before_the_script_starts(arguments, message, ru
     assert message in result.stderr
 
 
-def test_the_help_names_run_and_every_choice_of_on_spike(python):
+def test_deepspeeds_flag_reaches_the_script_first(python, tmp_path):
+    (tmp_path / "show.py").write_text("import sys; print(sys.argv[1:])")
+    shown = python("-m", "qkfuse", "--local_rank=1", "run", "show.py", "fit").stdout
+    assert shown == "['--local_rank=1', 'fit']\n"
+
+
+def test_the_help_names_run(python):
     assert "Run a training script" in python("-m", "qkfuse", "--help").stdout
-    assert get_args(OnSpike) == ON_SPIKE
 
 
 def test_each_model_of_a_script_is_found_with_torch_alone(run, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ def main() -> None:
     if arguments[:1] == ["run"]:
         from qkfuse.cli.run import run
 
-        run([*arguments[1:], *local_rank], replace_process=True)
+        run(arguments[1:], replace_process=True, launcher_flags=local_rank)
     else:
         from qkfuse.cli.commands import dispatch
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn, get_args
 
@@ -19,7 +20,7 @@ SUMMARY = "Run a training script as it is: record it, skip its NaN steps, and en
 ON_SPIKE = get_args(OnSpike)
 
 
-def run(arguments: list[str], *, replace_process: bool) -> NoReturn:
+def run(arguments: list[str], *, replace_process: bool, launcher_flags: Sequence[str] = ()) -> NoReturn:
     """With `replace_process`, the script takes over this process, and so its signals and its exit code."""
     parser = _parser()
     own, script = _split(arguments)
@@ -30,7 +31,8 @@ def run(arguments: list[str], *, replace_process: bool) -> NoReturn:
         launch = _launch(options, script)
     except QkfuseError as error:
         parser.exit(2, f"qkfuse: {error}\n")
-    command = [sys.executable, *_python_flags(), *script]
+    name_ends = 1 + (script[0] == "-m")
+    command = [sys.executable, *_python_flags(), *script[:name_ends], *launcher_flags, *script[name_ends:]]
     if replace_process and os.name == "posix":
         os.execve(sys.executable, command, launch.environment())
     with subprocess.Popen(command, env=launch.environment()) as child:
