@@ -283,3 +283,19 @@ def test_accelerate_accumulates_and_skips(watch, tmp_path):
     assert read_run(tmp_path).series["loss"].values.tolist() == pytest.approx(
         [*losses, math.nan], nan_ok=True
     )
+
+
+def test_a_batch_that_the_script_drops_leaves_no_trace(watch):
+    def run(drops):
+        model, optimizer = built(Fuses(qk_clip=0.5, qk_clip_growth=1.01, z_loss_weight=0.01))
+        loop = watch(model, optimizer, run_dir=None)
+        for seed in range(5):
+            if drops:
+                model(*tiny.batch(seed + 100)).backward()
+                optimizer.zero_grad()
+            train(model, optimizer, [seed])
+        return tiny.weights(model), loop.result.scalars
+
+    (weights, scalars), (expected_weights, expected) = run(True), run(False)
+    assert scalars == pytest.approx(expected)
+    tiny.assert_identical(weights, expected_weights)

@@ -80,6 +80,8 @@ class Calls:
         self.observers: list[Callable[[Call], AbstractContextManager[object]]] = []
         """Each stands around every such call, outside any compiled code."""
         self._entries, self._inner = engine.entries(), unwrapped(engine.model)
+        self.before_next: Callable[[], None] | None = None
+        """Runs once, before the next such call of this step."""
         self._bytes = 0
         self._busy = self._seen = False
 
@@ -88,7 +90,7 @@ class Calls:
         if is_uncalled and self._entries == [self.engine.outermost]:
             # A LightningModule is not called, but its parts are. A script may pass by DeepSpeed's engine.
             self._entries = list(dict.fromkeys([self.engine.outermost, self._inner, *_parts(self._inner)]))
-        self.of_step, self.micro_batch, self._bytes = [], 0, 0
+        self.of_step, self.micro_batch, self._bytes, self.before_next = [], 0, 0, None
         for module in self._entries:  # `module.compile()` may have taken our place
             if not isinstance(entry := torch_private.call_entry(module), _Entry) or entry.calls() is not self:
                 torch_private.set_call_entry(module, _Entry(self, module, getattr(entry, "inner", entry)))
@@ -135,6 +137,9 @@ class Calls:
         device, is_whole = self.engine.ranks.device, module in (self.engine.outermost, self._inner)
         if is_whole and hasattr(self._inner, "training_step") and not inspect.ismethod(self._inner.forward):
             return None  # Lightning has put `training_step` in place of `forward`, to pass through a wrapper
+        if (before := self.before_next) is not None:
+            self.before_next = None
+            before()
         generators = [torch.get_rng_state()]
         if device.type != "cpu":
             generators.append(torch.get_device_module(device).get_rng_state(device))

@@ -37,7 +37,7 @@ class Trail:
         self._rank = (False, False)
         self._stamps: list[int] = []
 
-    def before_backward(self, optimizer: Optimizer) -> None:
+    def forget_if_cleared(self, optimizer: Optimizer) -> None:
         """Forgets the passes whose gradients the script has cleared, as it does to drop a bad batch."""
         had_gradients = any(self._stamps)
         if self.changed(optimizer) and had_gradients and self.passes:

@@ -1,6 +1,7 @@
 """`Session`: hears of every forward pass, backward pass and update, and tells each `Loop` its own."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary, WeakSet
@@ -105,7 +106,7 @@ class Session:
             raise RunError("The training step is captured in a CUDA graph, where qkfuse cannot see it.")
         for optimizer, trail in self.trails.items():
             trail.is_flat = (loop := loop_of(optimizer)) is not None and loop.watch.engine.is_flat
-            trail.before_backward(optimizer)
+            trail.forget_if_cleared(optimizer)
         first = outputs[0] if outputs else None
         if not isinstance(first, Tensor):
             return None, None
@@ -131,6 +132,7 @@ class Session:
             if any(loop_of(optimizer) is loop for optimizer in reached):
                 loop.started = True
                 loop.norm.after_backward(self.trails_of(loop))
+                loop.watch.subject.calls.before_next = partial(self._forget_dropped_batches, loop)
 
     def unscaled(self, optimizer: Optimizer) -> None:
         if (trail := self.trails.get(optimizer)) is not None and trail.scaler is not None:
@@ -204,6 +206,13 @@ class Session:
         return [
             (each, trail) for each, trail in self.trails.items() if trail.passes and loop_of(each) is loop
         ]
+
+    def _forget_dropped_batches(self, loop: Loop) -> None:
+        """Before a forward pass adds to what the fuses have measured on them."""
+        for optimizer, trail in self.trails_of(loop):
+            trail.forget_if_cleared(optimizer)
+        if loop.stepped is None and not self.trails_of(loop):
+            loop.drop_step()
 
     def _adopt(self, optimizers: Sequence[Optimizer], call: Call | None) -> None:
         if optimizers and self.host is not None:
