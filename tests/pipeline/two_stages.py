@@ -38,6 +38,8 @@ CASES = [
     ("ScheduleZBVZeroBubble", "anneals"),
     ("traced", "stock"),
 ]
+if torch.__version__ < "2.13":  # in 2.11 a rank with two stages in a row sends to itself, which gloo cannot
+    CASES.remove(("ScheduleZBVZeroBubble", "anneals"))
 
 
 def train(schedule, scenario, folder, *, resume=False):
