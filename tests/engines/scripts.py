@@ -76,12 +76,12 @@ def torchs_own_backward(steps, folder):
 
 
 def past_the_engine(steps, folder):
-    """It calls the model itself, once even before DeepSpeed has it."""
+    """It calls the model itself, once even before DeepSpeed has it, and divides its own losses."""
     model = Decoder()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loss_of(model, 0)
     engine, _ = under_zero(model, optimizer, {"stage": 1}, zero_allow_untested_optimizer=True)
-    return _loop(engine, steps, called=model)
+    return _loop(engine, steps, lambda loss: engine.backward(loss / 2, scale_wrt_gas=False), model)
 
 
 def with_accelerate(steps, folder):

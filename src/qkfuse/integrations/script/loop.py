@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from qkfuse.distributed.gradients import gradients_of, parameters_of
@@ -18,16 +18,17 @@ from qkfuse.integrations.script.gradients import (
     has_finite_gradients,
     loss_scale,
 )
+from qkfuse.integrations.script.handle import Handle
 from qkfuse.integrations.script.losses import Accumulation, Loss
 from qkfuse.integrations.script.models import plain_model
 from qkfuse.signals.numbers import number
-from qkfuse.supervisor import StepResult, Watch
+from qkfuse.supervisor import Watch
 
 _ATTRIBUTE = "_qkfuse_loop"
 
 
-class Loop:
-    """What `qkfuse.watch` returns. The script need not keep it: the optimizers do, and it ends with them."""
+class Loop(Handle):
+    """The script need not keep it: the optimizers do, and it ends with them."""
 
     def __init__(
         self,
@@ -39,8 +40,6 @@ class Loop:
     ) -> None:
         self.max_grad_norm = max_grad_norm
         self.run_dir, self.options = None if run_dir is None else Path(run_dir).absolute(), options
-        self.result: StepResult | None = None
-        """The latest step."""
         self.closed = self.started = False
         self.stepped: list[Optimizer] | None = None
         """The optimizers that have had their turn in the step that was judged. None between steps."""
@@ -57,11 +56,6 @@ class Loop:
         self.resume()
 
     @property
-    def steps(self) -> int:
-        """Optimizer steps so far, skipped ones included."""
-        return self.watch.steps
-
-    @property
     def optimizers(self) -> list[Optimizer]:
         return self.watch.engine.optimizers
 
@@ -69,12 +63,7 @@ class Loop:
     def model(self) -> nn.Module:
         return self.watch.subject.model
 
-    def record(self, **scalars: float | Tensor | None) -> None:
-        """Adds values, such as `val_loss`, to the latest step. None is left out."""
-        self.watch.record(**scalars)
-
     def close(self) -> None:
-        """Stops watching, and frees `run_dir`. A run need not be closed."""
         if not self.closed:
             self.closed = True
             self.watch.close()

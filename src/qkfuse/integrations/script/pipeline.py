@@ -15,14 +15,16 @@ from torch.optim import Optimizer
 
 from qkfuse.engines.pipeline_private import PipelineSchedule, stages_of
 from qkfuse.integrations.script import saves
+from qkfuse.integrations.script.handle import Handle
 from qkfuse.integrations.script.models import trained_by, without_overlap
-from qkfuse.supervisor import StepResult
 from qkfuse.supervisor.pipeline import PipelineWatch
 from qkfuse.supervisor.supervisor import clip_factor
 
 
-class PipelineLoop:
+class PipelineLoop(Handle):
     """The script need not keep it: the schedule does."""
+
+    watch: PipelineWatch
 
     def __init__(
         self,
@@ -37,8 +39,6 @@ class PipelineLoop:
         self.run_dir, self.max_grad_norm, self.failed = run_dir, max_grad_norm, failed
         self.watch = PipelineWatch(schedule, optimizers, run_dir=run_dir, scaler=_live_scaler(), **options)
         self.optimizers = self.watch.engine.optimizers
-        self.result: StepResult | None = None
-        """The latest step."""
         self._stepped: set[Optimizer] | None = None
         """The optimizers that have had their turn in the step that was judged. None between steps."""
         self._norm: Tensor | None = None
@@ -57,17 +57,7 @@ class PipelineLoop:
             )
         ]
 
-    @property
-    def steps(self) -> int:
-        """Optimizer steps so far, skipped ones included."""
-        return self.watch.steps
-
-    def record(self, **scalars: float | Tensor | None) -> None:
-        """Adds values, such as `val_loss`, to the latest step. None is left out."""
-        self.watch.record(**scalars)
-
     def close(self) -> None:
-        """Stops watching, and frees `run_dir`. A run need not be closed."""
         self.watch.close()
         for hook in self._hooks:
             hook.remove()

@@ -13,6 +13,7 @@ from qkfuse.engines import engine_for
 from qkfuse.engines.pipeline_private import PipelineSchedule, device_of, is_schedule
 from qkfuse.errors import InputError, check_number
 from qkfuse.integrations.script import calls
+from qkfuse.integrations.script.handle import Handle
 from qkfuse.integrations.script.loop import Loop
 from qkfuse.integrations.script.models import ids, plain_model, trained_by
 from qkfuse.integrations.script.pipeline import PipelineLoop
@@ -27,7 +28,7 @@ def watch(
     run_dir: str | os.PathLike[str] | None = None,
     max_grad_norm: float | None = None,
     **options: Any,
-) -> Loop | ZeroLoop | PipelineLoop:
+) -> Handle:
     """Monitors, guards and records a training loop, and drives the model's fuses. The loop stays as it is.
 
         qkfuse.watch(model, optimizer, run_dir="runs/a")

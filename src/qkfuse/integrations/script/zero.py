@@ -17,9 +17,10 @@ from qkfuse.distributed.wrappers import replaced
 from qkfuse.engines.flat import FlatEngine
 from qkfuse.errors import RunError
 from qkfuse.integrations.script import calls, saves
+from qkfuse.integrations.script.handle import Handle
 from qkfuse.integrations.script.losses import Accumulation, Loss, read_loss
 from qkfuse.signals.numbers import number, total
-from qkfuse.supervisor import StepResult, Watch
+from qkfuse.supervisor import Watch
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -29,8 +30,8 @@ _hearing_torch: WeakSet["ZeroLoop"] = WeakSet()
 """A script may call `loss.backward()` itself. Once it has given a loss to an engine, this is empty."""
 
 
-class ZeroLoop:
-    """What `qkfuse.watch` returns under DeepSpeed. The script need not keep it: the engine does."""
+class ZeroLoop(Handle):
+    """The script need not keep it: the engine does."""
 
     def __init__(
         self,
@@ -45,8 +46,6 @@ class ZeroLoop:
         self.watch = Watch(deepspeed, optimizers, run_dir=run_dir, **options)
         assert isinstance(self.watch.engine, FlatEngine)
         self.engine = self.watch.engine
-        self.result: StepResult | None = None
-        """The latest step."""
         self._losses: list[Loss] = []
         self._accumulation, self._add_up = Accumulation(), False
         self._resume()
@@ -57,17 +56,7 @@ class ZeroLoop:
         _hear_torch()
         _hearing_torch.add(self)
 
-    @property
-    def steps(self) -> int:
-        """Optimizer steps so far, skipped ones included."""
-        return self.watch.steps
-
-    def record(self, **scalars: float | Tensor | None) -> None:
-        """Adds values, such as `val_loss`, to the latest step. None is left out."""
-        self.watch.record(**scalars)
-
     def close(self) -> None:
-        """Stops watching, and frees `run_dir`. A run need not be closed."""
         _hearing_torch.discard(self)
         self.engine.end_step()
         self._wrapped.close()
@@ -135,7 +124,7 @@ class ZeroLoop:
         head_factor: float | Tensor
         if self._add_up:  # the script has divided each, as the Trainer does
             value = total(loss.value for loss in losses)
-            factors = [math.prod(x**power for x, power in loss.factors) for loss in losses]
+            factors = [math.prod(x.double() ** power for x, power in loss.factors) for loss in losses]
             head_factor = sum(factors) / len(losses)
         else:
             value, head_factor = self._accumulation.join(losses)
