@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from qkfuse.distributed.gradients import parameters_of
+from qkfuse.distributed.gradients import parameters_of, piece_norms
 from qkfuse.distributed.wrappers import plain_name
 from qkfuse.errors import InputError
 from qkfuse.nn import Attention
@@ -40,6 +40,8 @@ class Trained:
         # Masks, and the bounds of a quantisation observer, are infinite by design.
         self._unbounded = {name for name, x in self.model.named_buffers() if math.isinf(_total(x))}
         self._names: dict[Tensor, str] = {}
+        self._keys: set[str] | None = None
+        """Those that torch last gave the weights. Finding them takes longer than copying small weights."""
 
     def layout(self) -> str | None:
         """If each rank's state is its own: the only set-up that can load it."""
@@ -47,15 +49,9 @@ class Trained:
 
     def state_dict(self) -> State:
         """New containers around the live tensors. Weights and optimizer state are keyed by name."""
-        from torch.distributed.checkpoint.state_dict import get_model_state_dict
-
-        with self._outside_weights_attached():
-            try:
-                weights = dict(get_model_state_dict(self.model))
-            except AttributeError:  # torch takes each key for an attribute, but quantised layers add others
-                weights = {plain_name(name): x for name, x in self.model.state_dict().items()}
+        with self._outside_weights_attached() as weights:
             return {
-                "model": weights,
+                "model": weights if weights.keys() == self._keys else self._without_wrappers(weights),
                 "optimizers": [self._optimizer_state(optimizer) for optimizer in self.optimizers],
                 "optimizer_types": [type(optimizer).__name__ for optimizer in self.optimizers],
                 "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
@@ -117,17 +113,24 @@ class Trained:
         """The sum of the norms of this rank's trained weights. NaN if a buffer or a moment is not finite."""
         weights, moments = self.weights_and_moments()
         totals = [(_total(x), name in self._unbounded) for name, x in self.model.named_buffers()]
-        totals += [(_total(x), False) for x in moments if isinstance(x, Tensor)]
+        totals.append((sum(_norms([x for x in moments if isinstance(x, Tensor)])), False))
         if any(math.isnan(total) or (math.isinf(total) and not allowed) for total, allowed in totals):
             return math.nan
-        return sum(
-            float(torch.linalg.vector_norm(_local(x), dtype=torch.promote_types(x.dtype, torch.float32)))
-            for x in weights
-        )
+        return sum(_norms(weights))
 
     def weights_and_moments(self) -> tuple[list[Tensor], list[object]]:
         weights = list(parameters_of(self.optimizers))
         return weights, [x for o in self.optimizers for w in weights for x in o.state.get(w, {}).values()]
+
+    def _without_wrappers(self, weights: State) -> State:
+        from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+        try:
+            weights = dict(get_model_state_dict(self.model))
+        except AttributeError:  # torch takes each key for an attribute, but quantised layers add others
+            weights = {plain_name(name): x for name, x in weights.items()}
+        self._keys = set(weights)
+        return weights
 
     def _optimizer_state(self, optimizer: Optimizer) -> State:
         whole = optimizer.state_dict()
@@ -157,15 +160,15 @@ class Trained:
         return [self._names[weight] for weight in weights]
 
     @contextmanager
-    def _outside_weights_attached(self) -> Iterator[None]:
+    def _outside_weights_attached(self) -> Iterator[State]:
         """Names the trained tensors that the model does not hold, such as a loss's temperature."""
-        self.model.state_dict()  # makes FSDP2 put back the shards that an evaluation left gathered
-        inside = set(self.model.parameters())
-        outside: list[Any] = [x for x in parameters_of(self.optimizers) if x not in inside]
+        state = self.model.state_dict()  # this also makes FSDP2 put back shards that an evaluation gathered
+        inside = set(map(id, self.model.parameters()))
+        outside: list[Any] = [x for x in parameters_of(self.optimizers) if id(x) not in inside]
         named = {_OUTSIDE.format(number): x for number, x in enumerate(outside)}
         self.model._parameters.update(named)
         try:
-            yield
+            yield {**state, **{name: x.detach() for name, x in named.items()}}
         finally:
             for name in named:
                 del self.model._parameters[name]
@@ -229,8 +232,19 @@ def _local(x: Tensor) -> Tensor:
 
 
 def _total(x: Tensor) -> float:
-    """Not finite if any entry is not."""
+    """Not finite if any entry is not. A mask's entries may be too large to square."""
     return float(_local(x).detach().float().sum()) if x.is_floating_point() and not x.is_meta else 0.0
+
+
+def _norms(tensors: list[Tensor]) -> list[float]:
+    """Of this rank's pieces, in one wait for each device. A tensor of integers counts as 0."""
+    pieces = []
+    for index, x in enumerate(map(_local, tensors)):
+        x = torch.view_as_real(x) if x.is_complex() else x
+        if x.is_floating_point() and not x.is_meta:
+            is_plain = type(x) in (Tensor, nn.Parameter) and x.itemsize > 1 and x.layout == torch.strided
+            pieces.append((index, x if is_plain else x.float().sum(), 1))
+    return piece_norms(pieces, len(tensors), torch.device("cpu"))[1].tolist()
 
 
 def host_copy(value: Any, move: Callable[[Tensor], Any] = lambda x: x.to("cpu", copy=True)) -> Any:
