@@ -106,6 +106,16 @@ def test_an_epochs_short_last_step_records_the_mean_also_if_the_script_undoes_a_
         assert loop.result.loss == pytest.approx(expected)
 
 
+def test_the_scaler_of_an_unwatched_run_does_not_reach_the_next(watch):
+    watch(*built("none")).close()
+    torch.amp.GradScaler("cpu").scale(torch.ones((), requires_grad=True) * 2).backward()
+    model, optimizer = built("none")
+    loop, loss = watch(model, optimizer), model(*tiny.batch(0))
+    loss.backward()
+    optimizer.step()
+    assert loop.result.loss == pytest.approx(loss.item())
+
+
 @pytest.mark.parametrize("loads_first", [False, True])
 @pytest.mark.parametrize("fuses", [tiny.EVERY_FUSE, CLIP, "limit"])
 def test_the_run_and_its_record_go_on_from_the_scripts_own_checkpoint(fuses, loads_first, watch, tmp_path):

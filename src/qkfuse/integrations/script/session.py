@@ -58,6 +58,7 @@ class Session:
     def follow(self, optimizer: Optimizer) -> None:
         self.trails.setdefault(optimizer, Trail())
         self.patience = _PATIENCE
+        self._scaler = None  # it is left from a run that was not watched
 
     def forget(self, optimizer: Optimizer) -> None:
         self.trails.pop(optimizer, None)
