@@ -71,8 +71,10 @@ def small_chunks(monkeypatch):
         {"center": True, "z_loss_weight": 0.05},
         EVERYTHING,
         {**EVERYTHING, "reduction": "none"},
+        {"softcap": 5.0, "z_loss_weight": 0.05, "logit_scale": 0.7, "reduction": "none"},
+        {"z_loss_weight": 0.05, "logit_scale": 40.0},
     ],
-    ids=["plain", "usual", "wide cap", "unsmoothed", "centred", "everything", "per token"],
+    ids=lambda options: "+".join(options) or "plain",
 )
 def test_loss_is_as_exact_as_plain(backend, dtype, options):
     inputs, labels = problem(dtype=dtype)

@@ -39,7 +39,7 @@ def allocate(
     The upstream gradient is known by then, which saves a wide copy of the weight and a pass over it.
     """
     (tokens, width), vocabulary = hidden.shape, _padded_vocabulary(weight)
-    one_chunk = tokens <= _chunk_rows(weight)
+    one_chunk = tokens <= _chunk_rows(weight, dtype)
     waits = needs[1] and one_chunk and not settings.center and dtype != torch.float16
     wide = wide_dtype(dtype)
     return Gradients(
@@ -55,11 +55,11 @@ def _padded_vocabulary(weight: Tensor) -> int:
     return rows + -rows % _ALIGNMENT if weight.is_cuda and rows % 16 else rows
 
 
-def _chunk_rows(weight: Tensor) -> int:
+def _chunk_rows(weight: Tensor, dtype: torch.dtype) -> int:
     # Each chunk reads and writes the whole weight gradient, which enough rows pay for.
     vocabulary, width = weight.shape
     if weight.is_cpu:
-        return max((1 << 24) // vocabulary, min(width, 512))
+        return max((1 << 24) // vocabulary, min(width, 512)) * (2 if dtype == torch.bfloat16 else 1)
     return max((1 << 29) // vocabulary, 8192)
 
 
@@ -104,7 +104,7 @@ def sweep(
         bias = F.pad(bias.to(dtype), (0, padding))
     needs_hidden, needs_weight, needs_bias, waits = needs = [grad.numel() > 0 for grad in grads]
     grads.bias.zero_()
-    chunks = -(-tokens // _chunk_rows(inputs[1]))
+    chunks = -(-tokens // _chunk_rows(inputs[1], dtype))
     step = -(-tokens // (chunks * 16)) * 16
     buffer = grads.logits if waits else hidden.new_empty(min(step, tokens), len(weight))
     for start in range(0, tokens, step):

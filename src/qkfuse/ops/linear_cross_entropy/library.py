@@ -43,7 +43,7 @@ def linear_cross_entropy(*args: Any) -> tuple[Tensor, ...]:
             (loss_weight.where(counted, 0)[kept], log_z_weight.where(counted, 0)[kept]),
             dtype,
             settings,
-            load_backend("linear_cross_entropy", "triton" if backend == "triton" else "stock").score_rows,
+            load_backend("linear_cross_entropy", backend).score_rows,
             kept_grads,
             Detail.LOGITS in read_switch(switch, hidden),
         )

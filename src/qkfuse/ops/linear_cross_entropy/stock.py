@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from qkfuse.ops.linear_cross_entropy.settings import Rows, Settings
-from qkfuse.ops.numerics import LOG2_E, logit_rows, tanh_of_half_, through_tanh
-
-_LARGEST_BOUNDING_CAP = 30.0
+from qkfuse.ops.numerics import LOG2_E, logit_rows, tanh_of_half_, through_tanh, widen
 
 
 def score_rows(
@@ -26,13 +24,13 @@ def score_rows(
             block.copy_(values)
 
 
-def _log_sum_exp(
-    values: Tensor, factor: float, weights: Tensor, bounded: bool = False
-) -> tuple[Tensor, Tensor, Tensor]:
+def raw_log_z(logits: Tensor, scale: float) -> Tensor:
+    blocks = (widen(block) for block in logits.split(logit_rows(logits)))
+    return torch.cat([torch.add(*_log_sum_exp(x, scale, torch.empty_like(x))[:2]) for x in blocks])
+
+
+def _log_sum_exp(values: Tensor, factor: float, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Of `factor · values`, in two parts. Leaves the unnormalised softmax in `weights`; returns its sum."""
-    if bounded:
-        total = torch.mul(values, factor * LOG2_E, out=weights).exp2_().sum(-1)
-        return torch.zeros_like(total), total.log(), total
     peak = values.amax(-1)
     if not values.is_cpu:  # one kernel in place of four; the CPU's softmax is slower than those
         torch.softmax(values if factor == 1 else values * factor, -1, out=weights)
@@ -52,9 +50,7 @@ def _score_block(
     if cap is not None:
         tanh_of_half_(values.mul_(2 * scale / cap), weights, cap, dtype)
     to_logit = cap or scale
-    # Under a small cap no exponential overflows, and what is lost without the peak is far below bf16's step.
-    bounded = cap is not None and cap <= _LARGEST_BOUNDING_CAP and dtype == torch.bfloat16 and values.is_cpu
-    peak, log_total, total = _log_sum_exp(values, to_logit, weights, bounded)
+    peak, log_total, total = _log_sum_exp(values, to_logit, weights)
     torch.add(peak, log_total, out=rows.log_z)
     if raw and cap is None:
         torch.add(rows.log_z, rows.mean_logit, alpha=scale, out=rows.raw_log_z)
