@@ -25,6 +25,8 @@ from torch import Tensor, nn
 import qkfuse
 from benchmarks.timing import print_table, take_turns
 from examples.plain_script import GPT, batch
+from qkfuse.integrations.script import calls
+from qkfuse.integrations.script.session import Session
 
 WARMUPS = 2
 
@@ -82,7 +84,11 @@ def stepper(
     def loss() -> Tensor:
         return loss_of(model, *next(batches), isinstance(plain, transformers.PreTrainedModel))
 
+    # In one session, each entrant would pay for the others' hooks on the backward pass, and stock too.
+    calls.session = session = Session()
+
     def step() -> None:
+        calls.session = session
         (value := loss()).backward()
         nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         if door == "trainscope":
@@ -91,6 +97,7 @@ def stepper(
         optimizer.zero_grad()
 
     def supervised_step() -> None:
+        calls.session = session
         supervisor.backward(loss())
         supervisor.step()
 
