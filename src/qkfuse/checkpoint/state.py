@@ -257,6 +257,15 @@ def host_copy(value: Any, move: Callable[[Tensor], Any] = lambda x: x.to("cpu", 
     return _rebuilt(value, lambda item: host_copy(item, move))
 
 
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """This rank's pieces, in the order in which `host_copy` moves them."""
+    if isinstance(value, Tensor):
+        yield _local(value)
+    elif isinstance(value, dict) or type(value) is list:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
 def live_copy(value: Any) -> Any:
     """A copy of a `host_copy` that can be loaded."""
     if isinstance(value, _Shard):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -28,6 +28,13 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
 def gradients_of(parameters: Iterable[Tensor]) -> list[Any]:
     """With None for a parameter that has none. A step reads them several times, so Python does not loop."""
     return list(map(_GRADIENT, parameters))
+
+
+def joined(pieces: Sequence[Tensor], device: torch.device, join: Callable[..., Tensor] = torch.cat) -> Tensor:
+    """Many small tensors as one in fp32. They are moved one by one only if they lie on several devices."""
+    if len(set(map(_KIND, pieces))) > 1:
+        pieces = [piece.to(device, torch.float32) for piece in pieces]
+    return join(pieces).to(device, torch.float32)
 
 
 @torch.no_grad()

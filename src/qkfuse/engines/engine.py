@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from qkfuse import torch_private
 from qkfuse.checkpoint.state import Trained
-from qkfuse.distributed.gradients import gradient_norms, scale_gradients
+from qkfuse.distributed.gradients import gradient_norms, joined, scale_gradients
 from qkfuse.distributed.ranks import Ranks
 from qkfuse.distributed.wrappers import plain_name
 from qkfuse.engines.updates import Group, Piece, Updates, unknown_optimizer
@@ -105,8 +105,10 @@ class Engine:
         groups = ((optimizer, group) for optimizer in self.optimizers for group in optimizer.param_groups)
         for index, (optimizer, group) in enumerate(groups):
             for p in group["params"]:
-                state = {key: _local(value) for key, value in optimizer.state.get(p, {}).items()}
-                shards.append(Shard(p, self.shape_of(p), _local(p.detach()), state, optimizer, index))
+                weight, state = p.detach(), optimizer.state.get(p, {})
+                if is_sharded(weight):
+                    weight, state = weight.to_local(), {key: _local(value) for key, value in state.items()}
+                shards.append(Shard(p, self.shape_of(p), weight, state, optimizer, index))
         return shards
 
     def weights_written(self) -> None:
@@ -201,15 +203,13 @@ class Engine:
         named |= dict(zip(self.parameters(), self.parameter_names(), strict=True))
         pieces = {name: self._stored(p) for p, name in named.items()}
         plain = [x if _is_plain(x) else torch.zeros(1, device=self.ranks.device) for x in pieces.values()]
-        sizes = torch._foreach_norm(
-            plain, torch.inf
-        )  # the largest entry, since a sum of squares may overflow
-        gathered = self.replicas.gather(
-            torch.stack([size.to(self.ranks.device, torch.float32) for size in sizes])
-        )
-        return next(
-            (name for name, sound in zip(pieces, (gathered < limit).all(0), strict=True) if not sound), None
-        )
+        # The 2-norm is much faster on the CPU, and bounds the largest entry, but it may overflow.
+        for order in (2, torch.inf):
+            sizes = joined(torch._foreach_norm(plain, order), self.ranks.device, torch.stack)
+            sound = (self.replicas.gather(sizes) < limit).all(0).tolist()
+            if all(sound):
+                return None
+        return list(pieces)[sound.index(False)]
 
     def _stored(self, parameter: Tensor) -> Tensor:
         """What this rank keeps of a parameter between passes."""

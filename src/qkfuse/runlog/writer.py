@@ -21,6 +21,7 @@ RECORD_VERSION = 1
 _RECORD_START = b'{"qkfuse_record":'
 _LOCK_NAME = ".record.lock"
 _LINES_BETWEEN_PATHS = 100
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 _TAIL_BYTES = 1 << 20
 _live_writers: "WeakValueDictionary[Path, RecordWriter]" = WeakValueDictionary()
 
@@ -189,33 +190,53 @@ class RecordWriter:
                 end = start
 
     def _append(self, row: dict[str, Any]) -> None:
-        deleted = self._size is not None and not self.path.exists()
+        """It runs on every step, so the usual case makes few calls."""
+        line = _encode(row)
+        deleted = self._size is not None and not self._extend(line)
         if deleted:
             self._size = self._resumed_at = None
             self.release()
-        with self._writing(RunError):
-            self.open()
-        assert self._size is not None
-        with self._writing(), self.path.open("ab", buffering=0) as file:
-            if file.tell() != self._size:
-                raise WriteError(f"Something else has changed {self.path}, so this run's record ends here.")
-            pending = line = _encode(row)
-            try:
-                while pending:
-                    pending = pending[file.write(pending) :]
-            finally:
-                if pending:
-                    file.truncate(self._size)
-            self._size += len(line)
+        if self._size is None:
+            with self._writing(RunError):
+                self.open()
+            self._extend(line)
         if deleted:
             raise WriteError(f"The run record {self.path} was deleted, so a new one begins here.")
+
+    def _extend(self, line: bytes) -> bool:
+        """Returns whether the record is still there. Network file systems show a line once it is closed."""
+        assert self._size is not None
+        try:
+            with self.path.open("ab", buffering=0) as file:
+                if not (size := file.tell()):
+                    return False
+                if size != self._size:
+                    raise WriteError(
+                        f"Something else has changed {self.path}, so this run's record ends here."
+                    )
+                pending = line
+                try:
+                    while pending:
+                        pending = pending[file.write(pending) :]
+                finally:
+                    if pending:
+                        file.truncate(self._size)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise self._cannot_write(error) from error
+        self._size += len(line)
+        return True
+
+    def _cannot_write(self, error: OSError) -> WriteError:
+        return WriteError(f"Cannot write the run record {self.path}: {error.strerror}.")
 
     @contextmanager
     def _writing(self, *others: type[Exception]) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise WriteError(f"Cannot write the run record {self.path}: {error.strerror}.") from error
+            raise self._cannot_write(error) from error
         except others as error:
             raise WriteError(str(error)) from error
 
@@ -248,7 +269,7 @@ def _rounded(value: float) -> float | str:
 
 
 def _encode(row: dict[str, Any]) -> bytes:
-    return json.dumps(row, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode(row).encode() + b"\n"
 
 
 def strict_json(value: Any) -> Any:

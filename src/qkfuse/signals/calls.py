@@ -77,8 +77,8 @@ class Calls:
         self.engine = engine
         self.of_step: list[Call] = []
         self.micro_batch = 0
-        self.observers: list[Callable[[Call], AbstractContextManager[object]]] = []
-        """Each stands around every such call, outside any compiled code."""
+        self.observers: list[Callable[[Call], AbstractContextManager[object] | None]] = []
+        """Each may stand around every such call, outside any compiled code."""
         self._entries, self._inner = engine.entries(), unwrapped(engine.model)
         self.before_next: Callable[[], None] | None = None
         """Runs once, before the next such call of this step."""
@@ -162,7 +162,8 @@ class Calls:
         self._busy = self._seen = True
         stack.callback(setattr, self, "_busy", False)
         for observer in self.observers:
-            stack.enter_context(observer(call))
+            if (context := observer(call)) is not None:
+                stack.enter_context(context)
         return call
 
     @torch.compiler.disable

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from qkfuse.signals.tensors import named_tensors
 from qkfuse.torch_private import saved_by
@@ -65,5 +66,15 @@ def find_criteria(loss: Tensor) -> list[Criterion]:
         elif output.ndim > 1:
             ignored = c_int64(saved_by(node, "ignore_index")).value  # torch gives it unsigned
             losses = F.nll_loss(output, target, ignore_index=ignored, reduction="none").float()
-            criteria.append(Criterion(target, output.shape[1], ignored, losses, (target != ignored).sum()))
+            criteria.append(
+                Criterion(target, output.shape[1], ignored, losses, _count(node, target, ignored))
+            )
     return sorted(criteria, key=lambda criterion: -criterion.target.numel())
+
+
+def _count(node: Node, target: Tensor, ignored: int) -> Tensor:
+    """torch has counted the labels already, unless it weighted them, reduced nothing or rounded the count."""
+    counted = saved_by(node, "total_weight") if saved_by(node, "reduction") else None
+    if counted is not None and counted.itemsize >= 4 and saved_by(node, "weight") is None:
+        return counted.detach()
+    return (target != ignored).sum()

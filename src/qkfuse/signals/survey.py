@@ -7,7 +7,7 @@ model's batch is run once more, uncompiled and with no gradients.
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -57,8 +57,9 @@ class Survey(Signal):
         subject.calls.observers.append(self._around)
 
     def begin(self, step: Step) -> None:
-        self._sampled, self._has_trained, self._calls = step.sampled, False, Counter()
+        self._sampled = step.sampled
         if step.sampled:
+            self._has_trained, self._calls = False, Counter()
             model, engine = self.subject.model, self.subject.engine
             self._paths = module_paths(model)
             parts = engine.entries() if engine.is_pipeline else [model]
@@ -67,11 +68,14 @@ class Survey(Signal):
         else:
             self.tallies.log_z.clear()  # it holds the step's inputs
 
+    def _around(self, call: Call) -> AbstractContextManager[None] | None:
+        return self._observing(call) if self._sampled else None
+
     @contextmanager
-    def _around(self, call: Call) -> Iterator[None]:
+    def _observing(self, call: Call) -> Iterator[None]:
         # A pass in evaluation mode counts only if the step has no other: some runs train in that mode.
         trains = call.training or self.subject.model.training
-        counts = self._sampled and (trains or not self._has_trained)
+        counts = trains or not self._has_trained
         if counts and trains and not self._has_trained:
             self._has_trained, self.tallies, self._calls = True, Tallies(self.tallies.blocks), Counter()
         if counts and not self._needs_replay:

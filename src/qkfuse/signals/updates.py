@@ -1,10 +1,11 @@
 """What the optimizer did to each tensor, from a few hundred of its entries: no weight is copied whole."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from qkfuse.distributed.gradients import joined
 from qkfuse.engines import Shard
 from qkfuse.signals.signal import Measurement, Reading, Report, Signal, Step
 
@@ -87,9 +88,9 @@ class UpdateSignal(Signal):
         for shard, weight in zip(shards, weights, strict=True):
             squares = shard.state.get("exp_avg_sq")
             moment = _entries(squares) if isinstance(squares, Tensor) else weight[:0]
-            moments.append(moment if len(moment) == len(weight) else torch.zeros_like(weight))
+            moments.append(moment if moment.numel() == weight.numel() else torch.zeros_like(weight))
         device = engine.ranks.device
-        return _joined(weights, device), list(map(len, weights)), _joined(moments, device)
+        return joined(weights, device), list(map(Tensor.numel, weights)), joined(moments, device)
 
 
 def sample_weight(shard: Shard) -> Tensor:
@@ -104,8 +105,5 @@ def sample_weight(shard: Shard) -> Tensor:
 def _entries(piece: Tensor) -> Tensor:
     if type(piece) not in (Tensor, nn.Parameter) or not piece.is_floating_point():  # quantised, or complex
         return torch.empty(0, device=piece.device)
-    return piece.reshape(-1)[:: piece.numel() // _ENTRIES | 1]  # an odd stride does not stay in one column
-
-
-def _joined(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
-    return torch.cat([piece.to(device) for piece in pieces]).float()
+    entries, stride = piece.flatten(), piece.numel() // _ENTRIES | 1  # an odd one does not stay in a column
+    return entries if stride == 1 else entries[::stride]

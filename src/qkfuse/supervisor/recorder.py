@@ -7,8 +7,7 @@ import logging
 import math
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -73,15 +72,15 @@ class Recorder:
         self._taken_names.update(result.scalars)
         self.values(result.step, result.scalars, result.signals)
         if result.heads:
-            self._append(lambda writer: writer.sample(result.step, result.heads or {}))
+            self._append(RecordWriter.sample, result.step, result.heads)
         self.alarms(result.step, alarms)
 
     def values(
         self, step: int, scalars: Mapping[str, float], by_path: Mapping[str, Mapping[str, float]]
     ) -> None:
-        self._append(lambda writer: writer.step(step, scalars))
+        self._append(RecordWriter.step, step, scalars)
         if by_path:
-            self._append(lambda writer: writer.signals(step, by_path))
+            self._append(RecordWriter.signals, step, by_path)
 
     def record_own(self, step: int, scalars: Mapping[str, Any]) -> None:
         """The user's values."""
@@ -121,15 +120,13 @@ class Recorder:
             lines = [*lines[: _MOST_LINES - 2], rest, lines[-1]]
         for line in lines:
             self.warn(f"step {step}: {line}")
-        if self.writer is not None:
-            with self._writing():
-                for alarm in alarms:
-                    self.writer.event(step, alarm.kind, alarm.message, **alarm.data)
+        for alarm in alarms:
+            self._append(RecordWriter.event, step, alarm.kind, alarm.message, **alarm.data)
 
     def rollback(self, from_step: int, to_step: int) -> None:
         message = f"rolled back to step {to_step}, to go on with new data"
         self.warn(f"step {from_step}: {message}")
-        self._append(lambda writer: writer.rollback(from_step, to_step, message))
+        self._append(RecordWriter.rollback, from_step, to_step, message)
 
     def release(self) -> None:
         """The run has ended, so another process may go on with it."""
@@ -148,14 +145,9 @@ class Recorder:
     def _on_all_ranks(self, write: Callable[[RecordWriter], object]) -> None:
         self.ranks.leader(lambda: self._append(write))
 
-    def _append(self, write: Callable[[RecordWriter], object]) -> None:
-        if self.writer is not None:
-            with self._writing():
-                write(self.writer)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _append(self, write: Callable[..., object], /, *args: object, **kwargs: object) -> None:
         try:
-            yield
+            if self.writer is not None:
+                write(self.writer, *args, **kwargs)
         except WriteError as error:
             self.warn_once(f"{error} Training goes on.", "record")

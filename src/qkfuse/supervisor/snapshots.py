@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qkfuse.checkpoint.state import State, Trained, host_copy, live_copy
+from qkfuse.checkpoint.state import State, Trained, host_copy, live_copy, tensors_in
 from qkfuse.engines import Engine
 from qkfuse.nn import Schedule
 from qkfuse.supervisor.recorder import Alarm, Recorder
@@ -65,8 +65,7 @@ class Snapshots(list[Snapshot]):
             schedule.clock.copy_(clock)
 
     def _copied(self, state: State) -> Snapshot | None:
-        tensors: list[Tensor] = []
-        host_copy(state, tensors.append)
+        tensors = list(tensors_in(state))
         size = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
         if size + sum(each.bytes_in_memory for each in self) <= self.most_gib * 2**30:
             return Snapshot(host_copy(state), size)
@@ -87,5 +86,5 @@ def _through_a_file(tensors: list[Tensor], parent: Path | None) -> list[Tensor]:
         parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".snapshot-", dir=parent, ignore_cleanup_errors=True) as folder:
         path = Path(folder, "tensors.pt")
-        torch.save(tensors, path)
+        torch.save([tensor.detach() for tensor in tensors], path)
         return torch.load(path, "cpu", mmap=True, weights_only=False)  # we have just written it ourselves

@@ -44,9 +44,17 @@ class Host(Protocol):
     def failed(self, error: Exception) -> None: ...
 
 
+class _TrailsByOptimizer(WeakKeyDictionary[Optimizer, Trail]):
+    """A step goes through it a dozen times, and a copy costs less than the guard of a weak iteration."""
+
+    def items(self) -> list[tuple[Optimizer, Trail]]:  # type: ignore[override]
+        pairs = self.data.copy().items()  # type: ignore[attr-defined]
+        return [(optimizer, trail) for key, trail in pairs if (optimizer := key()) is not None]
+
+
 class Session:
     def __init__(self) -> None:
-        self.trails: WeakKeyDictionary[Optimizer, Trail] = WeakKeyDictionary()
+        self.trails = _TrailsByOptimizer()
         self.new: WeakSet[Optimizer] = WeakSet()
         """Those that the host has not yet been asked about."""
         self.host: Host | None = None
@@ -72,7 +80,7 @@ class Session:
 
     def loops(self) -> list[Loop]:
         """In the same order on every rank."""
-        return list(dict.fromkeys(filter(None, map(loop_of, self.trails))))
+        return [*{loop: None for each, _ in self.trails.items() if (loop := loop_of(each)) is not None}]
 
     def awaits_forward(self) -> bool:
         return self.patience > 0 and (bool(self.new) or not all(loop.started for loop in self.loops()))
@@ -97,7 +105,7 @@ class Session:
     ) -> tuple[Loss | None, GradScaler | None] | None:
         """`only_for` are the inputs of `torch.autograd.grad`. Returns None if the pass is not training's."""
         if self.host is None:
-            for optimizer in [each for each in self.trails if loop_of(each) is None]:
+            for optimizer in [each for each, _ in self.trails.items() if loop_of(each) is None]:
                 self.forget(optimizer)  # its loop was closed
             if not self.trails:
                 return None

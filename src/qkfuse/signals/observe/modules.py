@@ -34,6 +34,8 @@ class Modules:
         self.paths = module_paths(model)
         self.running = [Running(model, None)]
         self.vocabularies: set[int] = set()
+        self._hints: dict[nn.Module, bool] = {}
+        """Whether a module, or a child of it, is named like a mixture of experts."""
         for module in self.paths:
             if isinstance(module, nn.Embedding):
                 self.note_embedding(module, module.num_embeddings)
@@ -107,10 +109,13 @@ class Modules:
         if self.is_named_router():
             return True
         near = [each.module for each in self.running[-3:]]
-        parts = [part for each in near for part in each.named_children()]
-        if not _MIXTURE.search(" ".join([*map(class_name, near), *(name for name, _ in parts)])):
+        for module in near:
+            if module not in self._hints:
+                names = [class_name(module), *(name for name, _ in module.named_children())]
+                self._hints[module] = bool(_MIXTURE.search(" ".join(names)))
+        if not any(map(self._hints.get, near)):
             return False
-        return any(size in _expert_counts(module) for module in (*near, *(part for _, part in parts)))
+        return any(size in _expert_counts(part) for each in near for part in (each, *each.children()))
 
     def is_named_router(self) -> bool:
         return bool(_ROUTER.search(f"{self.path.rpartition('.')[2]} {class_name(self.module)}"))
