@@ -4,6 +4,7 @@ Under `torchrun --nproc-per-node 2 -m benchmarks.doors` the models are wrapped i
 with the same purpose, joins where it is installed.
 """
 
+import gc
 import logging
 import os
 import statistics
@@ -126,6 +127,7 @@ def costs_of_a_step(subject: Subject, steps: int, root: str) -> list[object]:
         name: stepper(subject, subject.model(), door, root, **options)
         for name, (door, options) in doors.items()
     }
+    gc.collect()  # or the garbage of the set-up is charged to one entrant
     times = take_turns(entrants, rounds=steps, warmups=WARMUPS)
     added = [100 * (sum(times[name]) / sum(times["stock"]) - 1) for name in list(doors)[1:]]
     peer: object = "-"

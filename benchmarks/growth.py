@@ -88,7 +88,7 @@ def measure(name: str, size: int) -> tuple[float, float]:
 def rows() -> Iterator[list[object]]:
     for name, (_, size, work) in JOBS.items():
         runs = (run_python("-m", "benchmarks.growth", name, each)[2] for each in (size, 10 * size))
-        (ms, mb), (more_ms, more_mb) = map(json.loads, runs)
+        (ms, mb), (more_ms, more_mb) = (json.loads(run.splitlines()[-1]) for run in runs)  # DeepSpeed prints
         yield [name, f"{size:,}", ms, round(mb), work, more_ms / ms, more_mb / mb]
 
 

@@ -114,7 +114,7 @@ def training_rows() -> Iterator[list[object]]:
             "gemma2": stepper(build("gemma2", **sizes), inputs, z_loss_by_hand=True, **options),
             "llama": stepper(build("llama", **sizes), inputs, **options),
         }
-        ours, *others = race(entrants, rounds=9 if shape[1] < 100 else 3).values()
+        ours, *others = race(entrants, rounds=9 if shape[1] < 300 else 3, warmups=2).values()
         yield [name, ours, *(other / ours for other in others)]
 
 
