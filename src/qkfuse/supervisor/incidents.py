@@ -16,6 +16,7 @@ from qkfuse.rules.incidents import heavy_rows
 from qkfuse.signals import Subject
 from qkfuse.signals.gradients import scaled_to
 from qkfuse.signals.labels import MicroBatch
+from qkfuse.signals.numbers import flat
 from qkfuse.supervisor.buffers import BufferCopies
 from qkfuse.supervisor.postmortem import PostMortem
 from qkfuse.supervisor.recorder import Alarm
@@ -83,7 +84,8 @@ class Incidents:
         steps, scalars, by_tensor, learning_rates = zip(*self.window, strict=True)
         names = dict.fromkeys(name for each in scalars for name in each)
         engine = self.subject.engine
-        rows = [engine.replicas.gather(parts).square().mean(0).sqrt() for parts in by_tensor]
+        by_rank = (engine.replicas.gather(flat(parts, engine.ranks.device)) for parts in by_tensor)
+        rows = [parts.square().mean(0).sqrt() for parts in by_rank]
         paths, by_stage = zip(*engine.stages.gather_objects((engine.parameter_names(), rows)), strict=True)
         norms = (
             scaled_to(each.get("grad_norm", math.nan), torch.cat(row))
