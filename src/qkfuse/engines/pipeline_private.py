@@ -29,7 +29,8 @@ def is_schedule(value: object) -> "TypeIs[PipelineSchedule]":
 
 def live_schedules() -> list[PipelineSchedule]:
     """A stage's module does not know that it is one, so only the garbage collector can tell."""
-    return list(filter(is_schedule, gc.get_objects())) if _SCHEDULES in sys.modules else []
+    may_exist = _SCHEDULES in sys.modules and torch.distributed.is_initialized()  # the search is slow
+    return list(filter(is_schedule, gc.get_objects())) if may_exist else []
 
 
 def stages_of(schedule: PipelineSchedule) -> list[Stage]:
