@@ -1,6 +1,5 @@
 """Each engine on two CPU ranks does what one process does. That also pins the engines' private names."""
 
-import pickle
 import sys
 from functools import cache
 
@@ -14,7 +13,7 @@ import qkfuse
 from tests.engines import in_lightning, in_trainer, other_loops, own_loop, scripts
 from tests.engines.two_ranks import LOOP_CASES, TRAINER_CASES
 from tests.hf.models import assert_same
-from tests.processes import as_torchrun_sets, run_two_ranks
+from tests.processes import as_torchrun_sets, outcomes_in, run_two_ranks
 from tests.supervisor.tiny import assert_identical
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed only on Linux")
@@ -30,15 +29,7 @@ def outcome(tmp_path_factory):
     run_two_ranks(
         "tests.engines.two_ranks", folder, lambda rank: as_torchrun_sets(rank) | on_cpu, timeout=900
     )
-    ranks = [pickle.loads((folder / f"rank-{rank}.pickle").read_bytes()) for rank in "01"]
-
-    def results_of(name):
-        for rank in ranks:
-            if isinstance(rank[name], Exception):
-                raise rank[name]
-        return [rank[name] for rank in ranks]
-
-    return results_of
+    return outcomes_in(folder)
 
 
 @pytest.fixture(scope="module")

@@ -1,20 +1,15 @@
 """What each of two gloo processes runs. They start once, since that takes longer than most cases."""
 
-import pickle
-import re
 import sys
-import traceback
-from datetime import timedelta
 from functools import partial
 from itertools import product
 from pathlib import Path
 from unittest import mock
 
-import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
 from tests.engines import in_lightning, in_trainer, other_loops, own_loop, scripts
+from tests.processes import run_cases
 
 LOOP_CASES = [
     *((engine, "faults") for engine in (*own_loop.ZERO, *own_loop.FSDP1)),
@@ -59,24 +54,17 @@ def cases():
         yield f"script/{name}/run", partial(scripts.under_run, script)
 
 
+def _with_stock_linear(case, folder):
+    with mock.patch.object(F, "linear", F.linear):  # ZeRO-3 leaves one that rounds differently
+        return case(folder)
+
+
 def main(folder, rank, pattern=""):
     import deepspeed
 
-    torch.set_num_threads(1)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles a faster all-reduce
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch has it on any CPU, if slowly
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=25), world_size=2, rank=rank)
-    found = {}
-    for name, case in cases():
-        if re.search(pattern, name):
-            try:
-                with mock.patch.object(F, "linear", F.linear):  # ZeRO-3 leaves one that rounds differently
-                    found[name] = case(folder / name)
-            except Exception:  # noqa: BLE001
-                found[name] = RuntimeError(traceback.format_exc())
-            (folder / f"rank-{rank}.pickle").write_bytes(pickle.dumps(found))
-    dist.barrier()  # lets the last collective wind up before the process exits
-    dist.destroy_process_group()
+    run_cases(((name, partial(_with_stock_linear, case)) for name, case in cases()), folder, rank, pattern)
 
 
 if __name__ == "__main__":

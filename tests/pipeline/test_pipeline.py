@@ -2,7 +2,6 @@
 
 import math
 import os
-import pickle
 import re
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import torch
 from qkfuse.runlog import read_run
 from tests.pipeline import context, script, two_stages
 from tests.pipeline.models import SEVERAL_STAGES, Run, batch, whole_state
-from tests.processes import LOOPBACK, run_two_ranks
+from tests.processes import LOOPBACK, outcomes_in, run_two_ranks
 from tests.supervisor.tiny import assert_identical
 
 ESTIMATES = {"unchanged_share", "moments_lost"}
@@ -25,15 +24,7 @@ def outcome(tmp_path_factory):
     """A case's name -> its result on each rank."""
     folder = tmp_path_factory.mktemp("stages")
     run_two_ranks("tests.pipeline.two_stages", folder)
-    ranks = [pickle.loads((folder / f"rank-{rank}.pickle").read_bytes()) for rank in "01"]
-
-    def results_of(name):
-        for rank in ranks:
-            if isinstance(rank[name], Exception):
-                raise rank[name]
-        return [rank[name] for rank in ranks]
-
-    return results_of
+    return outcomes_in(folder)
 
 
 def assert_close(actual, expected):

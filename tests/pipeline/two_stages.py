@@ -1,11 +1,7 @@
 """What each of two ranks runs. With no `schedule`, `train` is the same run in one process."""
 
 import math
-import pickle
-import re
 import sys
-import traceback
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -20,6 +16,7 @@ from qkfuse import Fuses
 from qkfuse.errors import QkfuseError
 from tests.pipeline import context
 from tests.pipeline.models import CPU, MICRO_BATCHES, Run, StockLayer, adamw, batch, whole_state
+from tests.processes import run_cases
 from tests.supervisor.tiny import EVERY_FUSE, WIDTH
 
 STEPS, MAX_GRAD_NORM = 6, 0.5
@@ -200,20 +197,5 @@ def cases():
     yield "context/refusals", refusals_in_a_ring
 
 
-def main(folder, rank, pattern=""):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=25), world_size=2, rank=rank)
-    found = {}
-    for name, case in cases():
-        if re.search(pattern, name):
-            try:
-                found[name] = case(folder / name)
-            except Exception:  # noqa: BLE001
-                found[name] = RuntimeError(traceback.format_exc())
-    (folder / f"rank-{rank}.pickle").write_bytes(pickle.dumps(found))
-    dist.barrier()  # lets the last collective wind up before the process exits
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
+    run_cases(cases(), Path(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
